@@ -1,0 +1,78 @@
+// Where each sequence of a dense or packed batch lies.
+#pragma once
+
+#include <cstdint>
+
+#include "core/view.h"
+
+namespace headwater {
+
+// Tokens [begin, begin + length) of one batch row.
+struct Span {
+  std::int64_t batch = 0;
+  std::int64_t begin = 0;
+  std::int64_t length = 0;
+};
+
+// One block of a sequence that is cut into blocks of equal size.
+struct Block {
+  std::int64_t sequence = 0;
+  Span span;  // of length 0 for a number that no block has
+};
+
+struct Sequences {
+  std::int64_t batch = 0;
+  std::int64_t tokens = 0;  // in each batch row
+  std::int64_t count = 0;   // of sequences
+  View cu_seqlens;          // count + 1 offsets along axis 0; absent for a dense batch
+
+  HW_HOST_DEVICE bool packed() const { return cu_seqlens.data != nullptr; }
+
+  // Offset i, clamped, so that bad offsets on a GPU give wrong results but no stray access.
+  HW_HOST_DEVICE std::int64_t boundary(std::int64_t i) const {
+    const std::int64_t raw = cu_seqlens.dtype == DType::kInt32 ? *cu_seqlens.at<const std::int32_t>(i, 0, 0)
+                                                               : *cu_seqlens.at<const std::int64_t>(i, 0, 0);
+    if (raw < 0) return 0;
+    return raw < tokens ? raw : tokens;
+  }
+
+  HW_HOST_DEVICE Span span(std::int64_t sequence) const {
+    if (!packed()) return {sequence, 0, tokens};
+    const std::int64_t begin = boundary(sequence);
+    const std::int64_t end = boundary(sequence + 1);
+    return {0, begin, end > begin ? end - begin : 0};
+  }
+
+  // Blocks are numbered without a prefix sum over the sequences, so that no launch depends on the lengths. The
+  // price is at most one unused number per packed sequence.
+  HW_HOST_DEVICE std::int64_t block_capacity(std::int64_t size) const {
+    return packed() ? tokens / size + count : count * ceil_div(tokens, size);
+  }
+
+  HW_HOST_DEVICE std::int64_t first_block(std::int64_t sequence, std::int64_t size) const {
+    return packed() ? boundary(sequence) / size + sequence : sequence * ceil_div(tokens, size);
+  }
+
+  // The block with a number below block_capacity(size).
+  HW_HOST_DEVICE Block block(std::int64_t number, std::int64_t size) const {
+    const std::int64_t sequence = packed() ? packed_owner(number, size) : number / ceil_div(tokens, size);
+    const Span whole = span(sequence);
+    const std::int64_t skipped = (number - first_block(sequence, size)) * size;
+    const std::int64_t rest = whole.length - skipped;
+    if (skipped < 0 || rest <= 0) return {sequence, {}};
+    return {sequence, {whole.batch, whole.begin + skipped, rest < size ? rest : size}};
+  }
+
+ private:
+  HW_HOST_DEVICE std::int64_t packed_owner(std::int64_t number, std::int64_t size) const {
+    std::int64_t low = 0;
+    std::int64_t high = count;
+    while (high - low > 1) {
+      const std::int64_t middle = (low + high) / 2;
+      (first_block(middle, size) <= number ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+}  // namespace headwater

@@ -1,0 +1,69 @@
+// A checked delta-rule call, and what each back end provides for it.
+//
+// Back ends see at least one sequence and one head; there may be no tokens. They write every element of every
+// result that is present, with zeros in the rows that lie outside all packed sequences.
+#pragma once
+
+#include <cstddef>
+
+#include "core/gate_params.h"
+#include "core/sequences.h"
+#include "core/view.h"
+#include "headwater/options.h"
+
+namespace headwater::delta {
+
+struct Problem {
+  Device device;
+  Sequences sequences;
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+
+  View q, k, v, g;
+  View beta;  // stride[3] is 0 unless beta_per_channel
+  View initial_state;
+
+  float scale = 1.0F;
+  bool qk_l2norm = false;
+  bool beta_per_channel = false;  // forward only
+  BetaActivation beta_activation = BetaActivation::kNone;
+  GateParams gate;
+
+  HW_HOST_DEVICE int key_head(int value_head) const { return value_head / (value_heads / key_heads); }
+};
+
+struct Forward {
+  View o;
+  View final_state;       // may be absent, or the same memory as the initial state
+  void* saved = nullptr;  // saved_bytes() to fill, or null
+};
+
+struct Backward {
+  View d_o;
+  View d_final_state;           // may be absent
+  const void* saved = nullptr;  // or null, to recompute it
+
+  View dq, dk, dv, dg, dbeta;
+  View d_initial_state;  // may be absent
+  GateParamGradients d_gate;
+};
+
+namespace cpu {
+std::size_t saved_bytes(const Problem& problem);
+std::size_t forward_workspace_bytes(const Problem& problem);
+std::size_t backward_workspace_bytes(const Problem& problem, bool has_saved);
+void forward(const Problem& problem, const Forward& results, const Execution& execution);
+void backward(const Problem& problem, const Backward& gradients, const Execution& execution);
+}  // namespace cpu
+
+namespace cuda {
+std::size_t saved_bytes(const Problem& problem);
+std::size_t forward_workspace_bytes(const Problem& problem);
+std::size_t backward_workspace_bytes(const Problem& problem, bool has_saved);
+void forward(const Problem& problem, const Forward& results, const Execution& execution);
+void backward(const Problem& problem, const Backward& gradients, const Execution& execution);
+}  // namespace cuda
+
+}  // namespace headwater::delta
