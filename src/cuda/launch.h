@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "headwater/options.h"
 
@@ -13,7 +14,7 @@ namespace headwater::cuda {
 // Throws std::runtime_error, naming `what`, unless the status is success.
 void check(cudaError_t status, const char* what);
 
-// Makes a device current for a scope.
+// Makes a device current for a scope. Throws if it is too old for the kernels.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int index);
@@ -42,7 +43,9 @@ struct Launch {
   cudaStream_t stream = nullptr;
 };
 
-inline cudaStream_t stream_of(const Execution& execution) { return static_cast<cudaStream_t>(execution.stream); }
+inline cudaStream_t stream_of(const Execution& execution) {
+  return static_cast<cudaStream_t>(execution.stream);
+}
 
 void launch_untyped(const void* kernel, const Launch& launch, void** arguments);
 

@@ -19,6 +19,7 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
 namespace chunked {
 bool supports(const Problem& problem);
 std::size_t saved_bytes(const Problem& problem);
+std::size_t forward_workspace_bytes(const Problem& problem);
 std::size_t backward_workspace_bytes(const Problem& problem, bool has_saved);
 void forward(const Problem& problem, const Forward& results, const Execution& execution);
 void backward(const Problem& problem, const Backward& gradients, const Execution& execution);

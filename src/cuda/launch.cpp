@@ -1,0 +1,123 @@
+#include "cuda/launch.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "headwater/runtime.h"
+
+namespace headwater::cuda {
+namespace {
+
+constexpr int kOldestMajorVersion = 8;
+constexpr int kHopperMajorVersion = 9;
+constexpr int kPortableSharedBytes = 99 * 1024;  // what every GPU since sm_80 grants a block
+
+struct Hardware {
+  int major = 0;
+  int minor = 0;
+  int multiprocessors = 0;
+  int shared_bytes = 0;
+};
+
+std::vector<Hardware> query_devices() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "counting the GPUs");
+  std::vector<Hardware> devices;
+  for (int index = 0; index < count; ++index) {
+    const auto attribute = [index](cudaDeviceAttr which) {
+      int value = 0;
+      check(cudaDeviceGetAttribute(&value, which, index), "querying a GPU");
+      return value;
+    };
+    devices.push_back(
+        {attribute(cudaDevAttrComputeCapabilityMajor), attribute(cudaDevAttrComputeCapabilityMinor),
+         attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
+  }
+  return devices;
+}
+
+// Throws unless the device exists and can run our kernels.
+const Hardware& usable_device(int index) {
+  static const std::vector<Hardware> devices = query_devices();
+  if (index < 0 || std::cmp_greater_equal(index, devices.size())) {
+    throw std::invalid_argument("headwater: got tensors on cuda:" + std::to_string(index) +
+                                ", but the number of GPUs is " + std::to_string(devices.size()));
+  }
+  const Hardware& device = devices[index];
+  if (device.major < kOldestMajorVersion) {
+    throw std::runtime_error("headwater: cuda:" + std::to_string(index) + " has compute capability " +
+                             std::to_string(device.major) + "." + std::to_string(device.minor) +
+                             ", but the kernels need 8.0 or later");
+  }
+  return device;
+}
+
+int current_device() {
+  int index = 0;
+  check(cudaGetDevice(&index), "finding the current GPU");
+  return index;
+}
+
+// A kernel must ask before it takes more than 48 KB. Asking costs about as much as a launch, so each grant is
+// remembered. It is not a stream operation, and so is legal while a graph is being captured.
+void allow_shared_bytes(const void* kernel, const Launch& launch) {
+  static std::mutex mutex;
+  static std::map<std::pair<const void*, int>, std::size_t> grants;
+
+  const std::scoped_lock lock(mutex);
+  std::size_t& granted = grants[{kernel, current_device()}];
+  if (launch.shared_bytes <= granted) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(launch.shared_bytes)),
+        launch.name);
+  granted = launch.shared_bytes;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Clears the error, so that the caller's next CUDA call is not blamed for it.
+  throw std::runtime_error(std::string("headwater: ") + what + " failed: " + cudaGetErrorString(status));
+}
+
+DeviceGuard::DeviceGuard(int index) {
+  usable_device(index);
+  const int current = current_device();
+  if (current == index) return;
+  check(cudaSetDevice(index), "selecting a GPU");
+  previous_ = current;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+DeviceInfo device_info(int index) {
+  const Hardware& device = usable_device(index);
+  if (settings().cuda_path == CudaPath::kPortable) {
+    return {device.multiprocessors, std::min(device.shared_bytes, kPortableSharedBytes), false};
+  }
+  return {device.multiprocessors, device.shared_bytes, device.major == kHopperMajorVersion};
+}
+
+void launch_untyped(const void* kernel, const Launch& launch, void** arguments) {
+  if (launch.blocks == 0) return;
+  if (launch.blocks > std::numeric_limits<int>::max()) {
+    throw std::invalid_argument(std::string("headwater: ") + launch.name + " would need " +
+                                std::to_string(launch.blocks) +
+                                " thread blocks, but a grid holds fewer than 2^31; split the call");
+  }
+  if (launch.shared_bytes > 0) allow_shared_bytes(kernel, launch);
+  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(launch.blocks)), dim3(launch.threads), arguments,
+                         launch.shared_bytes, launch.stream),
+        launch.name);
+}
+
+}  // namespace headwater::cuda
