@@ -1,0 +1,48 @@
+# The CUDA back end. A file named *.sm90.cu is for Hopper alone; every other .cu file runs on Ampere and later.
+set(HEADWATER_HAS_CUDA OFF)
+
+if(NOT HEADWATER_CUDA)
+  message(STATUS "headwater: CPU-only build, because HEADWATER_CUDA is off")
+  return()
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(HEADWATER_NVCC nvcc PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+  if(NOT HEADWATER_NVCC)
+    message(NOTICE "headwater: CPU-only build, because there is no nvcc on PATH or in /usr/local/cuda")
+    return()
+  endif()
+  set(CMAKE_CUDA_COMPILER ${HEADWATER_NVCC} CACHE FILEPATH "The CUDA compiler")
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)     # chosen per file, below
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # linked by name, so that users of the library need not enable CUDA
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+set(HEADWATER_HAS_CUDA ON)
+message(STATUS "headwater: building for the CPU and CUDA ${CMAKE_CUDA_COMPILER_VERSION}")
+
+# CMake 3.25.1 does not know nvcc's flag for C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+set(HEADWATER_NVCC_FLAGS --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+if(HEADWATER_PTXAS_VERBOSE)
+  list(APPEND HEADWATER_NVCC_FLAGS -Xptxas=-v)
+endif()
+
+# The static runtime looks for the driver at its first call, so the library loads on a machine without one.
+function(headwater_use_cuda target)
+  target_link_libraries(${target} PRIVATE CUDA::cudart_static)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    if(source MATCHES "\\.sm90\\.cu$")
+      set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+    elseif(source MATCHES "\\.cu$")
+      set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_80,code=sm_80
+        -gencode=arch=compute_80,code=compute_80 -gencode=arch=compute_90,code=sm_90)
+    endif()
+  endforeach()
+endfunction()

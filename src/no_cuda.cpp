@@ -1,0 +1,41 @@
+// Stands in for every cuda/ folder in a build without CUDA.
+#include <cstddef>
+#include <stdexcept>
+
+#include "core/device.h"
+#include "headwater/runtime.h"
+#include "ops/delta/params.h"
+#include "ops/gate/params.h"
+
+namespace headwater {
+namespace {
+
+[[noreturn]] void absent() {
+  throw std::runtime_error(
+      "headwater: the tensors are on a GPU, but this build is CPU-only; build it again with nvcc on PATH");
+}
+
+}  // namespace
+
+bool built_with_cuda() { return false; }
+
+// NOLINTBEGIN(readability-named-parameter)
+void cuda::copy_to_host(void*, const void*, std::size_t, Device, const Execution&) { absent(); }
+
+namespace delta::cuda {
+std::size_t saved_bytes(const Problem&) { absent(); }
+std::size_t forward_workspace_bytes(const Problem&) { absent(); }
+std::size_t backward_workspace_bytes(const Problem&, bool) { absent(); }
+void forward(const Problem&, const Forward&, const Execution&) { absent(); }
+void backward(const Problem&, const Backward&, const Execution&) { absent(); }
+}  // namespace delta::cuda
+
+namespace gate::cuda {
+void forward(const Problem&, const View&, const Execution&) { absent(); }
+std::size_t backward_workspace_bytes(const Problem&) { absent(); }
+void backward(const Problem&, const Backward&, const Execution&) { absent(); }
+void cumsum(const Problem&, const Cumsum&, const Execution&) { absent(); }
+}  // namespace gate::cuda
+// NOLINTEND(readability-named-parameter)
+
+}  // namespace headwater
