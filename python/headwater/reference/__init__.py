@@ -1,0 +1,11 @@
+"""Each op's plain, token-by-token definition in PyTorch.
+
+These have the signatures of the fast ops, run on any device and are differentiable. They compute in
+float64 when given float64, and in float32 otherwise. They are documentation and the tests' oracle:
+they check no arguments, they are slow, and the library never falls back to them.
+"""
+
+from headwater.reference._gate import kda_gate, kda_gate_cumsum
+from headwater.reference._kda import kda
+
+__all__ = ["kda", "kda_gate", "kda_gate_cumsum"]

@@ -1,0 +1,17 @@
+"""What the definitions share."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """Return float64 for a float64 tensor, and float32 for any other."""
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def spans(cu_seqlens: Tensor | None, tokens: int) -> list[slice]:
+    """Return where along time each packed sequence lies. A dense batch has one span for all its rows."""
+    offsets = [0, tokens] if cu_seqlens is None else cu_seqlens.tolist()
+    return [slice(begin, end) for begin, end in itertools.pairwise(offsets)]
