@@ -1,0 +1,52 @@
+"""Runs each test that takes `device` on every path, with freshly allocated memory full of NaN.
+
+    pytest -m gpu -n 12       the GPU's share        pytest -k cuda-portable     one path
+    pytest -m "not gpu"       the CPU's share        pytest -m sanitize          for compute-sanitizer
+"""
+
+import pytest
+import torch
+
+import headwater as hw
+
+pytest.register_assert_rewrite("harness")
+
+from harness.paths import CPU_PATHS, CUDA_PATHS, PATHS  # noqa: E402
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "sanitize: small calls that reach every CUDA kernel variant")
+    config.addinivalue_line("markers", "paths(*names): run on these paths, instead of on all")
+    torch.set_num_threads(1)  # The tensors are small, and xdist's workers fill the cores.
+
+
+@pytest.hookimpl(trylast=True)  # Paths vary fastest, so that neighbouring tests share an oracle.
+def pytest_generate_tests(metafunc):
+    if "path" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("paths")
+        names = marker.args if marker else (*CPU_PATHS, *CUDA_PATHS)
+        marks = {"cpu": (), "cuda": pytest.mark.gpu}
+        params = [pytest.param(PATHS[name], id=name, marks=marks[PATHS[name].device]) for name in names]
+        metafunc.parametrize("path", params)
+
+
+@pytest.fixture
+def device(path, request):
+    """Force one path for the length of the test, and give its device."""
+    if obstacle := path.obstacle():
+        pytest.skip(obstacle)
+    # In deterministic mode torch.empty fills floats with NaN and bytes with 0xFF, which reads as NaN too.
+    # That exposes unwritten results and workspace, but it would hide them from initcheck.
+    poison = request.node.get_closest_marker("sanitize") is None
+    torch.use_deterministic_algorithms(poison, warn_only=True)
+    with hw.runtime.override(**path.settings):
+        yield path.device
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def set_threads():
+    """Give torch.set_num_threads, which also sizes our pool, and undo it afterwards."""
+    yield torch.set_num_threads
+    torch.set_num_threads(1)

@@ -1,0 +1,1 @@
+"""What the tests share: execution paths, inputs, memory layouts and the accuracy limits."""

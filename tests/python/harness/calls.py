@@ -1,0 +1,76 @@
+"""One call of KDA as data, so that it can be moved, laid out anew and given to any implementation."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+import headwater as hw
+from headwater import reference
+
+SEQUENCE_INPUTS = ("q", "k", "v", "g", "beta")
+
+
+@dataclass(frozen=True)
+class Call:
+    """Tensors by name, and the options that are not tensors.
+
+    The names are those of the arguments, and A_log and dt_bias for the gate's. `grad_o` and `grad_state`
+    are what the backward pass starts from; with neither, the call is forward only.
+    """
+
+    tensors: dict
+    options: dict
+
+    def __getitem__(self, name):
+        return self.tensors[name]
+
+    def with_tensors(self, **tensors):
+        """Replace tensors; None removes one."""
+        merged = self.tensors | tensors
+        return replace(self, tensors={name: x for name, x in merged.items() if x is not None})
+
+    def with_options(self, **options):
+        return replace(self, options=self.options | options)
+
+    def map(self, function, names=None):
+        """Apply a function to the tensors with these names, by default all the floating-point ones."""
+        if names is None:
+            names = [name for name, x in self.tensors.items() if x.is_floating_point()]
+        return self.with_tensors(**{name: function(self[name]) for name in names if name in self.tensors})
+
+    def to(self, device):
+        return self.map(lambda x: x.to(device, copy=True), self.tensors)
+
+    def forward_only(self):
+        return self.with_tensors(grad_o=None, grad_state=None)
+
+    def forward(self, op=hw.kda):
+        """Return the outputs by name."""
+        options = dict(self.options)
+        if "lower_bound" in options:  # Present, even as None, it asks for the fused gate.
+            lower_bound = options.pop("lower_bound")
+            options["gate"] = hw.Gate(self.tensors.get("A_log"), self.tensors.get("dt_bias"), lower_bound)
+        options |= {name: self.tensors.get(name) for name in ("initial_state", "cu_seqlens")}
+        o, state = op(*(self[name] for name in SEQUENCE_INPUTS), **options)
+        return {"o": o} if state is None else {"o": o, "state": state}
+
+    def run(self, op=hw.kda):
+        """Return the outputs and every input's gradient by name."""
+        seeds = {name: self[f"grad_{name}"] for name in ("o", "state") if f"grad_{name}" in self.tensors}
+        if not seeds:
+            return self.forward(op)
+        inputs = self.forward_only().map(lambda x: x.detach().requires_grad_())
+        leaves = {name: x for name, x in inputs.tensors.items() if x.requires_grad}
+        outputs = inputs.forward(op)
+        gradients = torch.autograd.grad(
+            [outputs[name] for name in seeds],
+            list(leaves.values()),
+            [seed.to(outputs[name].dtype) for name, seed in seeds.items()],
+            materialize_grads=op is reference.kda,  # Ours must give zeros by itself.
+        )
+        results = {name: x.detach() for name, x in outputs.items()}
+        return results | {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
+
+    def exact(self):
+        """Return the float64 definition's results on the same rounded inputs."""
+        return self.to("cpu").map(torch.Tensor.double).run(reference.kda)

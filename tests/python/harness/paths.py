@@ -1,0 +1,36 @@
+"""The ways in which a call can be made to run."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+import headwater as hw
+
+
+@dataclass(frozen=True)
+class Path:
+    device: str
+    settings: dict = field(default_factory=dict)
+
+    def obstacle(self):
+        """Say why this machine cannot run the path, or return None."""
+        if self.device == "cuda" and not torch.cuda.is_available():
+            return "no GPU"
+        if self.device == "cuda" and not hw.runtime.built_with_cuda():
+            return "built without CUDA"
+        isa = self.settings.get("cpu_isa")
+        if isa is not None and isa not in hw.runtime.cpu_isas():
+            return f"this processor lacks {isa}"
+        return None
+
+
+PATHS = {
+    "cpu-auto": Path("cpu"),
+    **{f"cpu-{isa}": Path("cpu", {"cpu_isa": isa}) for isa in ("baseline", "avx2", "avx512")},
+    **{f"cuda-{name}": Path("cuda", {"cuda_path": name}) for name in ("auto", "portable", "recurrent")},
+}
+
+CPU_PATHS = ("cpu-baseline", "cpu-avx2", "cpu-avx512")
+CUDA_PATHS = ("cuda-auto", "cuda-portable", "cuda-recurrent")
+DEFAULT_PATHS = ("cpu-auto", "cuda-auto")  # what a user gets on each device
+GATE_PATHS = (*CPU_PATHS, "cuda-auto")  # the gate has one CUDA path

@@ -1,0 +1,113 @@
+"""How KDA runs: repeatably, on the caller's stream, and inside a CUDA graph."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from harness.accuracy import assert_accurate, assert_same_bits, bits
+from harness.cases import BF16, FP32, FUSED, Case, check, exact, make_call
+from harness.paths import CPU_PATHS, CUDA_PATHS
+
+PACKED = Case(tokens=150, group=2, offsets=(0, 20, 20, 90, 150), **FUSED)
+
+
+@pytest.mark.paths(*CPU_PATHS)
+@pytest.mark.parametrize("case", [PACKED, Case(FP32, batch=3, group=2, **FUSED)], ids=str)
+def test_threads_give_the_same_bits_every_time(case, device, set_threads):
+    call = make_call(case).to(device)
+    set_threads(4)
+    first = call.run()
+    for _ in range(10):
+        assert_same_bits(call.run(), first)
+
+
+@pytest.mark.paths(*CUDA_PATHS)
+def test_a_busy_gpu_gives_the_same_bits_1000_times(device):
+    case = Case(heads=1, group=2, key_dim=128, value_dim=128, **FUSED)
+    batched = ["q", "k", "v", "g", "beta", "initial_state", "grad_o", "grad_state"]
+    call = make_call(case).to(device).map(lambda x: torch.cat([x] * 40), batched)
+
+    def all_bits():
+        return torch.cat([bits(x).flatten().view(torch.int16) for x in call.run().values()])
+
+    first = all_bits()
+    differences = torch.zeros((), dtype=torch.int64, device=device)
+    side, ballast = torch.cuda.Stream(), torch.ones(1 << 24, device=device)
+    side.wait_stream(torch.cuda.current_stream())
+    for _ in range(1000):
+        with torch.cuda.stream(side):
+            ballast.neg_()
+        differences += (all_bits() != first).any()
+    torch.cuda.synchronize()
+    assert differences.item() == 0
+
+
+@pytest.mark.parametrize("case", [Case(BF16, **FUSED), PACKED], ids=str)
+def test_a_second_backward_pass_finds_what_was_saved_unchanged(case, device):
+    call = make_call(case).to(device).map(torch.Tensor.requires_grad_, ["k", "g"])
+    o = call.forward()["o"]
+
+    def gradients():
+        dk, dg = torch.autograd.grad(o, [call["k"], call["g"]], call["grad_o"], retain_graph=True)
+        return {"dk": dk, "dg": dg}
+
+    assert_same_bits(gradients(), gradients())
+
+
+@pytest.mark.paths(*CUDA_PATHS)
+def test_runs_on_the_current_stream_without_synchronising(device):
+    source = make_call(PACKED).to(device)
+    late = source.map(torch.zeros_like)
+    late.run()  # Loading a kernel for the first time may synchronise.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)  # Work on any other stream would overtake the copies.
+        for name, tensor in late.tensors.items():
+            tensor.copy_(source[name])
+        results = late.run()
+    torch.cuda.synchronize()
+    assert_accurate(results, exact(PACKED), PACKED.limits)
+
+
+def capture(call):
+    """Record a call, which fails if it synchronises. Return the graph and the tensors that it writes."""
+    call.run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, call.run()
+
+
+@pytest.mark.paths(*CUDA_PATHS)
+@pytest.mark.parametrize("offsets", [(0, 150, 150, 150, 150), (3, 4, 69, 133, 140)], ids=str)
+def test_a_graph_replays_with_new_lengths_and_values(offsets, device):
+    call = make_call(PACKED).to(device).map(torch.zeros_like)
+    graph, results = capture(call)
+    case = replace(PACKED, offsets=offsets)
+    for name, tensor in make_call(case).tensors.items():
+        call[name].copy_(tensor)
+    graph.replay()
+    assert_accurate(results, exact(case), case.limits)
+
+
+@pytest.mark.paths("cuda-auto")
+def test_a_graph_replays_decoding_steps(device):
+    case = Case(batch=4, tokens=6, backward=False, **FUSED)
+    whole = make_call(case).to(device)
+    per_token = ["q", "k", "v", "g", "beta"]
+    step = whole.map(lambda x: x[:, :1].clone(), per_token)
+    graph, results = capture(step)
+    outputs = []
+    for token in range(case.tokens):
+        for name in per_token:
+            step[name].copy_(whole[name][:, token : token + 1])
+        graph.replay()
+        step["initial_state"].copy_(results["state"])
+        outputs.append(results["o"].clone())
+    assert_accurate({"o": torch.cat(outputs, dim=1), "state": results["state"]}, exact(case), case.limits)
+
+
+@pytest.mark.paths("cuda-auto")
+def test_runs_on_a_gpu_that_is_not_current(device):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    check(PACKED, f"{device}:1")

@@ -1,0 +1,143 @@
+"""KDA on the values that break chunkwise algorithms."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from harness.accuracy import assert_accurate
+from harness.cases import BF16, DECAYS, FP16, FP32, FUSED, Case, check, exact, make_call
+
+DTYPES = (BF16, FP32)
+MIXTURES = ("channels", "heads", "time", "everything", "spikes", "resets", "ramp")
+
+
+@pytest.mark.parametrize("case", [Case(d, decay=decay) for d in DTYPES for decay in DECAYS], ids=str)
+def test_constant_decay(case, device):
+    check(case, device)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(Case(d, decay=decay, tokens=140) for d in DTYPES for decay in MIXTURES if decay != "heads"),
+        *(Case(d, decay="heads", heads=len(DECAYS), key_dim=32, value_dim=16) for d in DTYPES),
+        *(Case(FP16, decay=decay) for decay in (0.0, -1.0, -5.0, "everything", "ramp")),
+        Case(FP16, g_dtype=FP16, decay="everything"),
+        Case(decay="everything", key_dim=128, value_dim=128),
+        Case(decay="resets", key_dim=128, value_dim=128),
+        Case(decay="channels", key_dim=256, value_dim=32),
+    ],
+    ids=str,
+)
+def test_mixed_decay(case, device):
+    check(case, device)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=["bf16", "fp16", "fp32"])
+def test_slow_decay_with_small_beta(dtype, device):
+    check(Case(dtype, decay="slow", beta="small", tokens=600, heads=1, key_dim=128, value_dim=64), device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
+def test_no_drift_over_65536_tokens_without_decay(dtype, device):
+    case = Case(dtype, decay=0.0, beta="small", tokens=65536, heads=1, key_dim=32, value_dim=8)
+    check(replace(case, backward=False), device)
+
+
+@pytest.mark.parametrize("keys", ["identical", "alternating", "nearly-parallel", "low-rank"])
+@pytest.mark.parametrize("beta_activation", ["sigmoid", "double_sigmoid"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
+def test_alike_keys_with_beta_near_its_maximum(dtype, beta_activation, keys, device):
+    case = Case(dtype, keys=keys, decay="slow", beta="near-max", l2norm=True, tokens=140)
+    check(replace(case, beta_activation=beta_activation), device)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(keys="nearly-parallel", beta="near-max", key_dim=128, value_dim=128, **FUSED),
+        Case(keys="nearly-parallel", beta="near-max", decay="channels"),
+        Case(FP16, keys="nearly-parallel", beta="near-max", decay=0.0),
+    ],
+    ids=str,
+)
+def test_alike_keys_under_other_decays(case, device):
+    check(case, device)
+
+
+@pytest.mark.parametrize("steepness", [0.0, 4.0], ids=["ordinary", "steep"])
+@pytest.mark.parametrize("gate", ["softplus", "bounded"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
+def test_gate_gradients_are_accurate_in_each_head(dtype, gate, steepness, device):
+    case = Case(dtype, heads=4, tokens=140, key_dim=32, value_dim=32, **FUSED | {"gate": gate})
+    call = make_call(case).map(lambda bias: bias + steepness, ["dt_bias"])
+    call = call.with_tensors(A_log=torch.tensor([1.0, 3.0, 8.0, 16.0]).log())
+
+    def head_of(results, head):
+        return {
+            **{name: results[name][:, :, head] for name in ("dv", "dg")},
+            **{name: results[name][head : head + 1] for name in ("dA_log", "ddt_bias")},
+        }
+
+    results, expected = call.to(device).run(), call.exact()
+    for head in range(case.heads):
+        assert_accurate(head_of(results, head), head_of(expected, head), case.limits)
+
+
+@pytest.mark.parametrize("a_log", [0.0, 40.0, 100.0])  # exp(100) overflows fp32
+@pytest.mark.parametrize("gate", ["softplus", "bounded"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
+def test_gate_tails(dtype, gate, a_log, device):
+    case = Case(dtype, gate=gate, tokens=70, key_dim=32, value_dim=32)
+    call = make_call(case)
+    tails = torch.tensor([-3e4, -300.0, 100.0, 3e4])[torch.bucketize(call["g"].float(), torch.arange(3.0))]
+    call = call.with_tensors(g=tails.to(dtype), A_log=torch.full_like(call["A_log"], a_log))
+    assert_accurate(call.to(device).run(), call.exact(), case.limits)
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "double_sigmoid"])
+def test_beta_tails(activation, device):
+    case = Case(beta_activation=activation)
+    call = make_call(case)
+    beta = call["beta"].clone()
+    beta[:, 0::5], beta[:, 1::5], beta[:, 2::10] = -200, 200, -math.inf
+    call = call.with_tensors(beta=beta)
+    assert_accurate(call.to(device).run(), call.exact(), case.limits)
+
+
+@pytest.mark.parametrize(("values", "loss"), [(-20, 0), (10, 0), (0, -20), (0, 10), (-20, -20), (10, 10)])
+@pytest.mark.parametrize("case", [Case(BF16, **FUSED), Case(FP32, **FUSED)], ids=str)
+def test_results_scale_with_v_and_with_the_loss(case, values, loss, device):
+    call = make_call(case).to(device)
+    call = call.map(lambda x: x * 2.0**values, ["v", "initial_state"])
+    call = call.map(lambda x: x * 2.0**loss, ["grad_o", "grad_state"])
+    exponents = {"o": values, "state": values, "dv": loss, "dinitial_state": loss}
+    unscaled = {name: x.double() / 2.0 ** exponents.get(name, values + loss) for name, x in call.run().items()}
+    assert_accurate(unscaled, exact(case), case.limits)
+
+
+@pytest.mark.parametrize("exponent", [-20, 20])
+def test_results_scale_with_q(exponent, device):
+    case = Case(decay="ramp")
+    call = make_call(case).to(device)
+    call = call.with_tensors(q=call["q"] * 2.0**exponent, grad_o=call["grad_o"] / 2.0**exponent)
+    results = call.run()
+    results |= {"o": results["o"] / 2.0**exponent, "dq": results["dq"] * 2.0**exponent}
+    assert_accurate(results, exact(case), case.limits)
+
+
+@pytest.mark.parametrize("exponent", [-12, 12])  # The norm's epsilon dominates; the squares overflow fp16.
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=["bf16", "fp32"])
+def test_l2norm_of_tiny_and_huge_vectors(dtype, exponent, device):
+    case = Case(dtype, l2norm=True)
+    call = make_call(case).map(lambda x: x * 2.0**exponent, ["q", "k"])
+    assert_accurate(call.to(device).run(), call.exact(), case.limits)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "beta"])
+@pytest.mark.parametrize("case", [Case(BF16, l2norm=True), Case(FP32, l2norm=True)], ids=str)
+def test_zero_vectors(case, name, device):
+    rows = torch.tensor([0, 5, 6, *range(16, 32), 82])
+    call = make_call(case).map(lambda x: x.index_fill(1, rows, 0), [name])
+    assert_accurate(call.to(device).run(), call.exact(), case.limits)
