@@ -8,6 +8,7 @@
 namespace headwater::cuda {
 
 // Waits for the stream, so only the checking mode may call it.
-void copy_to_host(void* host, const void* source, std::size_t bytes, Device device, const Execution& execution);
+void copy_to_host(void* host, const void* source, std::size_t bytes, Device device,
+                  const Execution& execution);
 
 }  // namespace headwater::cuda

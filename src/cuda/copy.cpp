@@ -14,7 +14,8 @@ bool built_with_cuda() { return true; }
 void cuda::copy_to_host(void* host, const void* source, std::size_t bytes, Device device,
                         const Execution& execution) {
   const DeviceGuard guard(device.index);
-  check(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, stream_of(execution)), "a copy to the host");
+  check(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, stream_of(execution)),
+        "a copy to the host");
   check(cudaStreamSynchronize(stream_of(execution)), "a copy to the host");
 }
 

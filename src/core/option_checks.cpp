@@ -1,0 +1,149 @@
+#include "core/option_checks.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/device.h"
+#include "headwater/runtime.h"
+
+namespace headwater {
+namespace {
+
+// Gate parameters are indexed (0, 0, head, dim).
+View per_head(const View& view) { return {view.data, view.dtype, {0, 0, view.stride[0], 0}}; }
+
+View per_channel(const View& view, int rank, int dim) {
+  if (rank == 1) return {view.data, view.dtype, {0, 0, dim * view.stride[0], view.stride[0]}};
+  return {view.data, view.dtype, {0, 0, view.stride[0], view.stride[1]}};
+}
+
+View check_gradient(Checker& check, const char* name, const MutableTensor& gradient, const char* owner,
+                    const std::optional<Tensor>& parameter) {
+  if (!parameter) check.refuse(name, "is asked for", std::string("a gate that has ") + owner);
+  return check.output(name, gradient, Shape::of("its parameter's shape", *parameter),
+                      DTypes::of(owner, parameter->dtype));
+}
+
+void check_order(const Checker& check, const View& offsets, const Sequences& sequences) {
+  std::int64_t previous = 0;
+  for (std::int64_t i = 0; i <= sequences.count; ++i) {
+    const std::int64_t offset = offsets.dtype == DType::kInt32 ? *offsets.at<const std::int32_t>(i, 0, 0)
+                                                               : *offsets.at<const std::int64_t>(i, 0, 0);
+    if (offset < previous || offset > sequences.tokens) {
+      check.refuse("cu_seqlens", "has " + std::to_string(offset) + " at index " + std::to_string(i),
+                   std::to_string(previous) + " to " + std::to_string(sequences.tokens) +
+                       ", since offsets never fall and never pass T");
+    }
+    previous = offset;
+  }
+}
+
+}  // namespace
+
+float check_scale(const Checker& check, float scale) {
+  if (!std::isfinite(scale)) check.refuse("scale", describe_number(scale), "a finite number");
+  return scale;
+}
+
+GateParams check_gate(Checker& check, const Gate& gate, int heads, int dim) {
+  GateParams params{.form = gate.lower_bound ? GateForm::kBounded : GateForm::kSoftplus};
+  if (gate.lower_bound) {
+    params.lower_bound = *gate.lower_bound;
+    if (!std::isfinite(params.lower_bound) || params.lower_bound >= 0.0F) {
+      check.refuse("lower_bound", describe_number(params.lower_bound), "a negative, finite number");
+    }
+  }
+  if (gate.a_log) params.a_log = per_head(check.input("A_log", *gate.a_log, {"[heads]", {heads}}, kAnyFloat));
+  if (gate.dt_bias) {
+    const int rank = gate.dt_bias->rank;
+    const Shape shape =
+        rank == 1 ? Shape("[heads * K]", {std::int64_t{heads} * dim}) : Shape("[heads, K]", {heads, dim});
+    params.dt_bias = per_channel(check.input("dt_bias", *gate.dt_bias, shape, kAnyFloat), rank, dim);
+  }
+  return params;
+}
+
+GateParamGradients check_gate_gradients(Checker& check, const Gate& gate, const GateGradients& gradients,
+                                        int dim) {
+  GateParamGradients views;
+  if (gradients.a_log) {
+    views.a_log = per_head(check_gradient(check, "A_log's gradient", *gradients.a_log, "A_log", gate.a_log));
+  }
+  if (gradients.dt_bias) {
+    const View view =
+        check_gradient(check, "dt_bias's gradient", *gradients.dt_bias, "dt_bias", gate.dt_bias);
+    views.dt_bias = per_channel(view, gradients.dt_bias->rank, dim);
+  }
+  return views;
+}
+
+Sequences check_sequences(Checker& check, const char* name, const Tensor& tokens,
+                          const std::optional<Tensor>& cu_seqlens) {
+  Sequences sequences{.batch = tokens.shape[0], .tokens = tokens.shape[1], .count = tokens.shape[0]};
+  if (!cu_seqlens) return sequences;
+  sequences.cu_seqlens = check.input("cu_seqlens", *cu_seqlens, {"[N + 1]", {Shape::kAny}}, kAnyIndex);
+  sequences.count = cu_seqlens->shape[0] - 1;
+  if (sequences.count < 0) check.refuse("cu_seqlens", describe_shape(*cu_seqlens), "at least one offset");
+  if (sequences.batch != 1) check.refuse(name, describe_shape(tokens), "a batch of 1 with cu_seqlens");
+  return sequences;
+}
+
+void check_offsets(const Checker& check, const Sequences& sequences, const Execution& execution) {
+  if (!sequences.packed()) return;
+  const View& offsets = sequences.cu_seqlens;
+  if (check.device().type == DeviceType::kCpu) return check_order(check, offsets, sequences);
+  if (!settings().check) return;
+
+  const std::int64_t count = sequences.count + 1;
+  const std::int64_t size = size_of(offsets.dtype);
+  const std::int64_t run = offsets.stride[0] == 1 ? count : 1;
+  std::vector<std::byte> host(count * size);
+  for (std::int64_t i = 0; i < count; i += run) {
+    const std::byte* source = static_cast<const std::byte*>(offsets.data) + i * offsets.stride[0] * size;
+    cuda::copy_to_host(&host[i * size], source, run * size, check.device(), execution);
+  }
+  check_order(check, {host.data(), offsets.dtype, {1}}, sequences);
+}
+
+Sequences at_least_one(Sequences sequences) {
+  if (sequences.count > 0) return sequences;
+  if (!sequences.packed()) return {.batch = 1, .tokens = 0, .count = 1};
+  sequences.count = 1;
+  sequences.cu_seqlens.stride[0] = 0;  // the only offset both begins and ends it
+  return sequences;
+}
+
+StateShape::StateShape(std::int64_t sequences, int heads, int key_dim, int value_dim, StateLayout layout)
+    : value_first_(layout == StateLayout::kValueKey),
+      shape_(value_first_ ? Shape("[N, HV, V, K]", {sequences, heads, value_dim, key_dim})
+                          : Shape("[N, HV, K, V]", {sequences, heads, key_dim, value_dim})) {}
+
+View StateShape::input(Checker& check, const char* name, const std::optional<Tensor>& state) const {
+  return state ? key_first(check.input(name, *state, shape_, kFloat32Only)) : View{};
+}
+
+View StateShape::output(Checker& check, const char* name, const std::optional<MutableTensor>& state) const {
+  return state ? key_first(check.output(name, *state, shape_, kFloat32Only)) : View{};
+}
+
+View StateShape::final_state(Checker& check, const std::optional<MutableTensor>& state,
+                             const std::optional<Tensor>& initial_state) const {
+  if (!state) return {};
+  const bool in_place = initial_state && state->data == initial_state->data &&
+                        std::equal(state->strides.begin(), state->strides.begin() + shape_.rank,
+                                   initial_state->strides.begin());
+  return key_first(
+      check.output("final_state", *state, shape_, kFloat32Only, in_place ? "initial_state" : ""));
+}
+
+View StateShape::key_first(View view) const {
+  if (shape_.sizes[0] == 0) return {};
+  if (value_first_) std::swap(view.stride[2], view.stride[3]);
+  return view;
+}
+
+}  // namespace headwater

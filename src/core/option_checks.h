@@ -1,0 +1,56 @@
+// Checks of the options that ops share: the gate, packed sequences, the state and the scale.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "core/checks.h"
+#include "core/gate_params.h"
+#include "core/sequences.h"
+#include "headwater/options.h"
+
+namespace headwater {
+
+// Keeps heads x channels within an int.
+inline constexpr int kMaxHeads = 1 << 20;
+
+float check_scale(const Checker& check, float scale);
+
+GateParams check_gate(Checker& check, const Gate& gate, int heads, int dim);
+
+// For a gate that check_gate has admitted.
+GateParamGradients check_gate_gradients(Checker& check, const Gate& gate, const GateGradients& gradients,
+                                        int dim);
+
+// The sequences of `tokens`, an admitted [B, T, ...] tensor.
+Sequences check_sequences(Checker& check, const char* name, const Tensor& tokens,
+                          const std::optional<Tensor>& cu_seqlens);
+
+// Reads the offsets: always on the CPU, and on a GPU in the checking mode.
+void check_offsets(const Checker& check, const Sequences& sequences, const Execution& execution);
+
+// A batch of no sequences may still have results to zero: padding rows, and the gate parameters' gradients.
+// One empty sequence in its place makes the back end write them. That sequence has no state.
+Sequences at_least_one(Sequences sequences);
+
+// A recurrent state in the caller's layout.
+class StateShape {
+ public:
+  StateShape(std::int64_t sequences, int heads, int key_dim, int value_dim, StateLayout layout);
+
+  // Each view is [sequence, head, key, value]. It is absent if the tensor is, or if there are no sequences.
+  View input(Checker& check, const char* name, const std::optional<Tensor>& state) const;
+  View output(Checker& check, const char* name, const std::optional<MutableTensor>& state) const;
+
+  // An output that may be the very same view as the initial state.
+  View final_state(Checker& check, const std::optional<MutableTensor>& state,
+                   const std::optional<Tensor>& initial_state) const;
+
+ private:
+  View key_first(View view) const;
+
+  bool value_first_;
+  Shape shape_;
+};
+
+}  // namespace headwater
