@@ -20,11 +20,13 @@ target_include_directories(headwater_ffi SYSTEM PRIVATE ${tvm_ffi_dir}/include)
 target_link_libraries(headwater_ffi PRIVATE headwater ${tvm_ffi_dir}/lib/libtvm_ffi.so)
 # Our CUDA runtime must stay apart from PyTorch's.
 target_link_options(headwater_ffi PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
-# The package imports tvm_ffi first, which loads libtvm_ffi.so, so no path of this machine is recorded.
+# The package imports tvm_ffi first, which loads libtvm_ffi.so, so the library needs no search path.
 set_target_properties(headwater_ffi PROPERTIES SKIP_BUILD_RPATH ON)
 
 if(SKBUILD)
   install(TARGETS headwater_ffi LIBRARY DESTINATION headwater)
 else()
-  set_target_properties(headwater_ffi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/headwater)
+  set(HEADWATER_PYTHON_OUTPUT_DIR ${PROJECT_SOURCE_DIR}/python/headwater CACHE PATH
+      "Where the Python package's library goes; if not the default, load it by setting HEADWATER_LIBRARY")
+  set_target_properties(headwater_ffi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${HEADWATER_PYTHON_OUTPUT_DIR})
 endif()

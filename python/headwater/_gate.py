@@ -1,0 +1,140 @@
+"""KDA's gate as an op of its own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwater import _dispatch, _native
+
+_forward = _native.function("kda_gate_forward")
+_backward = _native.function("kda_gate_backward")
+_cumsum = _native.function("kda_gate_cumsum")
+
+_GATE_SCHEMA = "Tensor raw, Tensor? A_log, Tensor? dt_bias, float? lower_bound"
+
+
+def kda_gate(
+    raw: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    *,
+    lower_bound: float | None = None,
+    out_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """Turns a raw gate ``[..., H, K]`` into log decays, by the formulas of :class:`headwater.Gate`.
+
+    Every tensor may be float32, float16 or bfloat16; the arithmetic is float32. ``kda(..., gate=Gate(...))``
+    does the same without a pass over memory.
+    """
+    _check("kda_gate", raw, out_dtype, A_log=A_log, dt_bias=dt_bias)
+    call = _gate_real if _dispatch.unobserved(raw, A_log, dt_bias) else _gate
+    if raw.ndim <= 4:
+        return call(raw, A_log, dt_bias, lower_bound, out_dtype)
+    return call(raw.flatten(0, -4), A_log, dt_bias, lower_bound, out_dtype).view(raw.shape)
+
+
+def kda_gate_cumsum(
+    raw: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    *,
+    chunk_size: int = 64,
+    lower_bound: float | None = None,
+    scale: float = 1.0,
+    reverse: bool = False,
+    cu_seqlens: Tensor | None = None,
+    out_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """:func:`kda_gate` of ``[B, T, H, K]``, then an inclusive sum along time that restarts at each chunk.
+
+    It has no gradient.
+
+    Args:
+        chunk_size: a power of two. Chunks count from each sequence's first token.
+        scale: multiplies the sums.
+        reverse: sum from each token to the end of its chunk.
+        cu_seqlens: ``[N + 1]`` offsets of packed sequences along time, on the tensors' device. B must be 1.
+    """
+    _check("kda_gate_cumsum", raw, out_dtype, A_log=A_log, dt_bias=dt_bias, cu_seqlens=cu_seqlens)
+    call = _cumsum_real if _dispatch.unobserved(raw, A_log, dt_bias, cu_seqlens) else _gate_cumsum
+    return call(raw, A_log, dt_bias, lower_bound, chunk_size, scale, reverse, cu_seqlens, out_dtype)
+
+
+def _check(op: str, raw: object, out_dtype: object, **optional: object) -> None:
+    """What must hold before the result can be allocated. The library checks the rest."""
+    _dispatch.require_tensors(op, {"raw": raw}, optional)
+    if out_dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise TypeError(f"{op}: out_dtype is {out_dtype}; expected float32, float16 or bfloat16")
+
+
+# Both forward ops take their native function's arguments, with out_dtype in place of the result.
+
+
+def _empty_result(raw: Tensor, *args: Any) -> Tensor:
+    return _native.empty_like(raw, args[-1])
+
+
+def _gate_real(*args: Any) -> Tensor:
+    out = _empty_result(*args)
+    _forward(*args[:-1], out)
+    return out
+
+
+def _cumsum_real(*args: Any) -> Tensor:
+    out = _empty_result(*args)
+    _cumsum(*args[:-1], out)
+    return out
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.lower_bound, _ = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = ctx.needs_input_grad[:3]
+    found = _gate_backward(*ctx.saved_tensors, ctx.lower_bound, d_out, wanted[1:])
+    return (
+        *(gradient if needed else None for gradient, needed in zip(found, wanted, strict=True)),
+        None,
+        None,
+    )
+
+
+def _empty_gradients(inputs: tuple[Tensor, ...], wanted: list[bool]) -> list[Tensor | None]:
+    """Of raw, and of those of A_log and dt_bias that are wanted."""
+    asked = zip(inputs, (True, *wanted), strict=True)
+    return [_native.empty_like(tensor) if ask else None for tensor, ask in asked]
+
+
+def _gate_backward_real(*args: Any) -> tuple[Tensor, ...]:
+    gradients = _empty_gradients(args[:3], args[-1])
+    _native.run(_backward, *args[:-1], *gradients)
+    return _dispatch.results(gradients, args[0])
+
+
+def _gate_backward_fake(*args: Any) -> tuple[Tensor, ...]:
+    return _dispatch.results(_empty_gradients(args[:3], args[-1]), args[0])
+
+
+_gate = _dispatch.define(
+    f"kda_gate({_GATE_SCHEMA}, ScalarType out_dtype) -> Tensor",
+    _gate_real,
+    _empty_result,
+    _differentiate,
+    _setup_context,
+)
+_gate_backward = _dispatch.define(
+    f"kda_gate_backward({_GATE_SCHEMA}, Tensor d_out, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+    _gate_backward_real,
+    _gate_backward_fake,
+    _dispatch.no_gradient("kda_gate: double backward is not supported"),
+)
+_gate_cumsum = _dispatch.define(
+    f"kda_gate_cumsum({_GATE_SCHEMA}, int chunk_size, float scale, bool reverse, Tensor? cu_seqlens, "
+    "ScalarType out_dtype) -> Tensor",
+    _cumsum_real,
+    _empty_result,
+    _dispatch.no_gradient("kda_gate_cumsum: it has no gradient; use kda_gate and torch.cumsum to train"),
+)

@@ -1,0 +1,57 @@
+"""The compiled library, and the memory that its calls need."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import tvm_ffi
+from torch import Tensor
+
+Function = Callable[..., int]
+
+# In the order of the C++ enumerators.
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
+_DEVICE_TYPES = ("cpu", "cuda")
+
+_PATH = Path(os.environ.get("HEADWATER_LIBRARY") or Path(__file__).with_name("libheadwater_ffi.so"))
+if not _PATH.exists():
+    raise ImportError(
+        f"headwater: {_PATH} is missing; build it with `pip install .`, or with `cmake -DHEADWATER_PYTHON=ON`"
+    )
+_module = tvm_ffi.load_module(str(_PATH))
+
+
+def function(name: str) -> Function:
+    found: Function = _module[name]
+    return found
+
+
+def allocate(like: Tensor, size: int) -> Tensor:
+    """Raw bytes on a tensor's device. PyTorch aligns them to 64 bytes or more."""
+    return like.new_empty(size, dtype=torch.uint8)
+
+
+def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Results are contiguous, whatever the layout of the inputs."""
+    return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def run(call: Function, first: Tensor, *rest: object) -> None:
+    """Makes a call that may answer with the size of a workspace instead of running."""
+    size = call(first, *rest, None)
+    while size:
+        size = call(first, *rest, allocate(first, size))
+
+
+def describe(value: object) -> object:
+    """An argument as a size query takes it when tensors have no memory."""
+    if not isinstance(value, Tensor):
+        return value
+    device = value.device
+    kind = (_DTYPES.index(value.dtype), _DEVICE_TYPES.index(device.type), device.index or 0)
+    return tvm_ffi.Shape((*kind, *(int(size) for size in value.shape)))
+
+
+def describable(value: object) -> bool:
+    return not isinstance(value, Tensor) or (value.dtype in _DTYPES and value.device.type in _DEVICE_TYPES)
