@@ -1,0 +1,27 @@
+// Moves matrices between the caller's tensors and the kernels' scratch. Only this layer knows dtypes and
+// strides.
+#pragma once
+
+#include "cpu/isa.h"
+#include "cpu/matrix.h"
+
+namespace headwater::cpu {
+
+HW_DECLARE_FOR_EACH_ISA(
+    // Fills each row with zeros up to padded(from.cols).
+    void read(const Slice& from, Matrix to);
+
+    // `from` must have room for padded(to.cols) columns.
+    void write(Matrix from, const Slice& to);
+
+    // In these three, sizes along which vectors run are multiples of kMaxLanes. They are those of `from`.
+    void clear(Matrix to, int rows, int cols);
+
+    void copy(Matrix from, Matrix to, int rows, int cols);
+
+    void transpose(Matrix from, Matrix to, int rows, int cols);)
+
+// Zeros the rows of a [batch, time, head, dim] result that lie outside all packed sequences.
+void clear_unused_rows(const Sequences& sequences, const View& result, int heads, int dim);
+
+}  // namespace headwater::cpu

@@ -1,0 +1,110 @@
+#include "cpu/copy.h"
+
+#include "cpu/convert.h"
+#include "cpu/vec.h"
+
+namespace headwater::cpu::HW_ISA {
+namespace {
+
+// Up to kLanes elements that lie `stride` apart. Lanes past `count` are zero.
+template <typename Format>
+HW_INLINE Vec gather(const typename Format::Element* from, std::int64_t stride, int count) {
+  typename Format::Packed packed{};
+  if (stride == 1 && count >= kLanes) {
+    __builtin_memcpy(&packed, from, sizeof packed);
+    return Format::widen(packed);
+  }
+  typename Format::Element elements[kLanes] = {};
+  for (int lane = 0; lane < kLanes && lane < count; ++lane) elements[lane] = from[lane * stride];
+  __builtin_memcpy(&packed, elements, sizeof packed);
+  return Format::widen(packed);
+}
+
+template <typename Format>
+HW_INLINE void scatter(typename Format::Element* to, std::int64_t stride, int count, Vec x) {
+  const typename Format::Packed packed = Format::narrow(x);
+  if (stride == 1 && count >= kLanes) {
+    __builtin_memcpy(to, &packed, sizeof packed);
+    return;
+  }
+  for (int lane = 0; lane < kLanes && lane < count; ++lane) to[lane * stride] = packed[lane];
+}
+
+template <typename Format>
+void read_rows(const Slice from, Matrix to) {
+  for (int row = 0; row < from.rows; ++row) {
+    const auto* source = static_cast<const typename Format::Element*>(from.data) + row * from.row_stride;
+    for (int col = 0; col < padded(from.cols); col += kLanes) {
+      store(to[row] + col, gather<Format>(source + col * from.col_stride, from.col_stride, from.cols - col));
+    }
+  }
+}
+
+template <typename Format>
+void write_rows(Matrix from, const Slice to) {
+  for (int row = 0; row < to.rows; ++row) {
+    auto* target = static_cast<typename Format::Element*>(to.data) + row * to.row_stride;
+    for (int col = 0; col < to.cols; col += kLanes) {
+      scatter<Format>(target + col * to.col_stride, to.col_stride, to.cols - col, load(from[row] + col));
+    }
+  }
+}
+
+// A state stored value-major is worth a path of its own: moving it is most of a decoding step.
+bool is_transposed_matrix(const Slice& slice) {
+  return slice.dtype == DType::kFloat32 && slice.row_stride == 1 && slice.rows % kMaxLanes == 0 &&
+         slice.cols % kMaxLanes == 0;
+}
+
+}  // namespace
+
+void read(const Slice& from, Matrix to) {
+  if (is_transposed_matrix(from)) {
+    transpose({static_cast<float*>(from.data), from.col_stride}, to, from.cols, from.rows);
+  } else if (from.dtype == DType::kFloat32) {
+    read_rows<Float32>(from, to);
+  } else if (from.dtype == DType::kBFloat16) {
+    read_rows<BFloat16>(from, to);
+  } else {
+    read_rows<Float16>(from, to);
+  }
+}
+
+void write(Matrix from, const Slice& to) {
+  if (is_transposed_matrix(to)) {
+    transpose(from, {static_cast<float*>(to.data), to.col_stride}, to.rows, to.cols);
+  } else if (to.dtype == DType::kFloat32) {
+    write_rows<Float32>(from, to);
+  } else if (to.dtype == DType::kBFloat16) {
+    write_rows<BFloat16>(from, to);
+  } else {
+    write_rows<Float16>(from, to);
+  }
+}
+
+void clear(Matrix to, int rows, int cols) {
+  for (int row = 0; row < rows; ++row) {
+    for (int col = 0; col < cols; col += kLanes) store(to[row] + col, Vec{});
+  }
+}
+
+void copy(Matrix from, Matrix to, int rows, int cols) {
+  for (int row = 0; row < rows; ++row) {
+    for (int col = 0; col < cols; col += kLanes) store(to[row] + col, load(from[row] + col));
+  }
+}
+
+void transpose(Matrix from, Matrix to, int rows, int cols) {
+  for (int row = 0; row < rows; row += kLanes) {
+    for (int col = 0; col < cols; col += kLanes) {
+      Vec block[kLanes];
+      HW_UNROLL
+      for (int i = 0; i < kLanes; ++i) block[i] = load(from[row + i] + col);
+      transpose(block);
+      HW_UNROLL
+      for (int i = 0; i < kLanes; ++i) store(to[col + i] + row, block[i]);
+    }
+  }
+}
+
+}  // namespace headwater::cpu::HW_ISA

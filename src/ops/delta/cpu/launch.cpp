@@ -1,0 +1,137 @@
+// Lays out the workspace and shares the delta rule among threads. A task is one value head of one sequence,
+// and nothing is summed across tasks in an order that the threads decide.
+#include "cpu/copy.h"
+#include "cpu/parallel.h"
+#include "ops/delta/cpu/kernels.h"
+
+namespace headwater::delta::cpu {
+namespace {
+
+using headwater::cpu::clear_unused_rows;
+using headwater::cpu::GateSums;
+using headwater::cpu::parallel_for;
+
+std::int64_t task_count(const Problem& problem) { return problem.sequences.count * problem.value_heads; }
+
+bool grouped(const Problem& problem) { return problem.value_heads != problem.key_heads; }
+
+template <typename Take>
+std::size_t bytes_of(Take take, const Problem& problem) {
+  Arena arena;
+  take(arena, problem);
+  return arena.used();
+}
+
+// Equal shares of scratch, one for each worker.
+struct Shares {
+  std::size_t bytes_each;
+  std::byte* base;
+
+  Shares(Arena& arena, const Problem& problem, std::size_t bytes)
+      : bytes_each(bytes),
+        base(arena.take<std::byte>(static_cast<std::int64_t>(bytes) *
+                                   headwater::cpu::max_workers(task_count(problem)))) {}
+};
+
+// Calls body(sequence, head, arena), where the arena holds the worker's share.
+template <typename Body>
+void for_each_head(const Problem& problem, const Shares& shares, Body body) {
+  parallel_for(task_count(problem), [&](std::int64_t task, int worker) {
+    Arena arena(shares.base + worker * shares.bytes_each);
+    body(task / problem.value_heads, static_cast<int>(task % problem.value_heads), arena);
+  });
+}
+
+Shares take_forward_shares(Arena& arena, const Problem& problem) {
+  return {arena, problem, bytes_of(take_forward_scratch, problem)};
+}
+
+void scan(const Problem& problem, const Forward& results, const Shares& shares) {
+  auto* const kernel = HW_DISPATCH(forward_head);
+  for_each_head(problem, shares, [&](std::int64_t sequence, int head, Arena& arena) {
+    kernel(problem, results, sequence, head, take_forward_scratch(arena, problem));
+  });
+}
+
+// Room for dq or dk before it is summed over the value heads that share a key head.
+View take_ungrouped(Arena& arena, const Problem& problem) {
+  if (!grouped(problem)) return {};
+  const std::int64_t head = padded(problem.key_dim);
+  const std::int64_t token = head * problem.value_heads;
+  const std::int64_t row = token * problem.sequences.tokens;
+  return {arena.take<float>(row * problem.sequences.batch), DType::kFloat32, {row, token, head, 1}};
+}
+
+struct BackwardWorkspace {
+  Shares shares;  // large enough for a forward scan too
+  GateSums gate_sums;
+  View dq, dk;
+  Checkpoints checkpoints;
+
+  BackwardWorkspace(Arena& arena, const Problem& problem, bool has_saved)
+      : shares(arena, problem, bytes_of(take_backward_scratch, problem)),
+        gate_sums(arena, problem.sequences.count, problem.value_heads, problem.key_dim),
+        dq(take_ungrouped(arena, problem)),
+        dk(take_ungrouped(arena, problem)),
+        checkpoints(has_saved ? Checkpoints{} : take_checkpoints(arena, problem)) {}
+};
+
+void sum_groups(const Problem& problem, const BackwardWorkspace& workspace, const Backward& gradients) {
+  auto* const kernel = HW_DISPATCH(sum_group);
+  parallel_for(problem.sequences.block_capacity(kSegment), [&](std::int64_t number, int /*worker*/) {
+    const Span tokens = problem.sequences.block(number, kSegment).span;
+    for (int head = 0; head < problem.key_heads; ++head) {
+      kernel(problem, workspace.dq, gradients.dq, tokens, head);
+      kernel(problem, workspace.dk, gradients.dk, tokens, head);
+    }
+  });
+}
+
+}  // namespace
+
+std::size_t saved_bytes(const Problem& problem) { return bytes_of(take_checkpoints, problem); }
+
+std::size_t forward_workspace_bytes(const Problem& problem) { return bytes_of(take_forward_shares, problem); }
+
+std::size_t backward_workspace_bytes(const Problem& problem, bool has_saved) {
+  Arena arena;
+  const BackwardWorkspace workspace(arena, problem, has_saved);
+  return arena.used();
+}
+
+void forward(const Problem& problem, const Forward& results, const Execution& execution) {
+  Arena arena(execution.workspace.data);
+  scan(problem, results, take_forward_shares(arena, problem));
+  clear_unused_rows(problem.sequences, results.o, problem.value_heads, problem.value_dim);
+}
+
+void backward(const Problem& problem, const Backward& gradients, const Execution& execution) {
+  Arena arena(execution.workspace.data);
+  const BackwardWorkspace workspace(arena, problem, gradients.saved != nullptr);
+
+  Backward per_head = gradients;
+  if (gradients.saved == nullptr) {
+    scan(problem, {.o = {}, .final_state = {}, .saved = workspace.checkpoints.data}, workspace.shares);
+    per_head.saved = workspace.checkpoints.data;
+  }
+  if (grouped(problem)) {
+    per_head.dq = workspace.dq;
+    per_head.dk = workspace.dk;
+  }
+
+  auto* const kernel = HW_DISPATCH(backward_head);
+  for_each_head(problem, workspace.shares, [&](std::int64_t sequence, int head, Arena& share) {
+    kernel(problem, per_head, sequence, head, take_backward_scratch(share, problem),
+           workspace.gate_sums.start(sequence, head));
+  });
+  if (grouped(problem)) sum_groups(problem, workspace, gradients);
+  workspace.gate_sums.finish(gradients.d_gate);
+
+  clear_unused_rows(problem.sequences, gradients.dq, problem.key_heads, problem.key_dim);
+  clear_unused_rows(problem.sequences, gradients.dk, problem.key_heads, problem.key_dim);
+  clear_unused_rows(problem.sequences, gradients.dv, problem.value_heads, problem.value_dim);
+  clear_unused_rows(problem.sequences, gradients.dg, problem.value_heads, problem.key_dim);
+  clear_unused_rows(problem.sequences, gradients.dbeta, problem.value_heads, 1);
+}
+
+}  // namespace headwater::delta::cpu
