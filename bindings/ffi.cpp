@@ -42,6 +42,31 @@ std::string describe(DLDataType dtype) {
   return (dtype.code == kDLComplex ? "complex" : "float") + bits;
 }
 
+// In Python's words.
+std::string describe_type(const TVMFFIAny& value) {
+  switch (value.type_index) {
+    case kTVMFFINone:
+      return "is None";
+    case kTVMFFIBool:
+      return "has type bool";
+    case kTVMFFIInt:
+      return "has type int";
+    case kTVMFFIFloat:
+      return "has type float";
+    case kTVMFFIRawStr:
+    case kTVMFFISmallStr:
+    case kTVMFFIStr:
+      return "has type str";
+    case kTVMFFIDLTensorPtr:
+    case kTVMFFITensor:
+      return "has type Tensor";
+    case kTVMFFIArray:
+      return "is a sequence";
+    default:
+      return "has an unsupported type";
+  }
+}
+
 int raise(const char* kind, const std::exception& error) {
   TVMFFIErrorSetRaisedFromCStr(kind, error.what());
   return -1;
@@ -52,13 +77,14 @@ int raise(const char* kind, const std::exception& error) {
 MutableTensor Arguments::tensor(const char* name) {
   const TVMFFIAny& value = next();
   if (value.type_index == kTVMFFITensor) return from_dlpack(name, cell_of<DLTensor>(value));
-  if (value.type_index == kTVMFFIDLTensorPtr)
+  if (value.type_index == kTVMFFIDLTensorPtr) {
     return from_dlpack(name, *static_cast<const DLTensor*>(value.v_ptr));
+  }
   if (value.type_index == kTVMFFIShape) {
     const auto& description = cell_of<TVMFFIShapeCell>(value);
     return from_description(name, {description.data, description.size});
   }
-  refuse<TypeError>(op_, name, value.type_index == kTVMFFINone ? "is None" : "has another type", "a tensor");
+  refuse<TypeError>(op_, name, describe_type(value), "a tensor");
 }
 
 std::optional<MutableTensor> Arguments::optional_tensor(const char* name) {
@@ -77,20 +103,26 @@ Buffer Arguments::buffer(const char* name) {
               static_cast<std::size_t>(bytes.shape[0])};
     }
   }
-  refuse<TypeError>(op_, name, "has another type", "a flat, contiguous tensor of bytes");
+  refuse<TypeError>(op_, name, describe_type(value), "a flat, contiguous tensor of bytes");
 }
 
 std::int64_t Arguments::integer(const char* name) {
   const TVMFFIAny& value = next();
-  if (value.type_index == kTVMFFIInt || value.type_index == kTVMFFIBool) return value.v_int64;
-  refuse<TypeError>(op_, name, "has another type", "an int or a bool");
+  if (value.type_index == kTVMFFIInt) return value.v_int64;
+  refuse<TypeError>(op_, name, describe_type(value), "an int");
+}
+
+bool Arguments::flag(const char* name) {
+  const TVMFFIAny& value = next();
+  if (value.type_index == kTVMFFIBool || value.type_index == kTVMFFIInt) return value.v_int64 != 0;
+  refuse<TypeError>(op_, name, describe_type(value), "a bool");
 }
 
 float Arguments::number(const char* name) {
   const TVMFFIAny& value = next();
   if (value.type_index == kTVMFFIFloat) return static_cast<float>(value.v_float64);
   if (value.type_index == kTVMFFIInt) return static_cast<float>(value.v_int64);
-  refuse<TypeError>(op_, name, "has another type", "a float");
+  refuse<TypeError>(op_, name, describe_type(value), "a float");
 }
 
 std::optional<float> Arguments::optional_number(const char* name) {

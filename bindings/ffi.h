@@ -13,8 +13,7 @@
 
 namespace headwater::ffi {
 
-// Reads a call's arguments from first to last. Braced initialisers keep that order; function arguments do
-// not.
+// Reads a call's arguments from first to last. Braced initialisers keep that order, unlike function calls.
 class Arguments {
  public:
   Arguments(const char* op, std::span<const TVMFFIAny> values) : op_(op), values_(values) {}
@@ -25,7 +24,7 @@ class Arguments {
   Buffer buffer(const char* name);  // None is an empty buffer
 
   std::int64_t integer(const char* name);
-  bool flag(const char* name) { return integer(name) != 0; }
+  bool flag(const char* name);
   float number(const char* name);
   std::optional<float> optional_number(const char* name);
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from headwater import _dispatch, _native, runtime
 from headwater._options import BETA_ACTIVATIONS, STATE_LAYOUTS, BetaActivation, Gate, StateLayout, choose
@@ -94,25 +93,28 @@ def kda(
     tensors = (q, k, v, g, beta, initial_state, cu_seqlens, parameters.A_log, parameters.dt_bias)
     options = (parameters.lower_bound, gate is not None, scale, layout, qk_l2norm, activation)
 
-    if v is not None and _dispatch.unobserved(*tensors):
+    route = _dispatch.route(tensors)
+    if route == _dispatch.DIRECT and v is not None:
         o = _native.empty_like(v)
-        state = _empty_state(q, v, cu_seqlens, layout) if output_final_state else None
-        _native.run(_forward, *tensors, *options, o, state, None)
+        state = _empty_state(q, v, initial_state, cu_seqlens, layout) if output_final_state else None
+        _native.run(_forward, (*tensors, *options, o, state, None))
         return o, state
 
-    named: dict[str, object] = dict(zip(_Call._fields, tensors, strict=False))
-    _dispatch.require_tensors("kda", {name: named.pop(name) for name in _Call._fields[:5]}, named)
-    save = not recompute and _dispatch.needs_gradient(*tensors) and _has_static_shapes(q, v, cu_seqlens)
-    o, state, _ = _kda(*tensors, *options, output_final_state, runtime._kernels if save else None)
+    _dispatch.require_tensors("kda", _Call._fields[:_TENSORS], tensors, required=5)
+    save = not recompute and _dispatch.needs_gradient(tensors)
+    if save and route == _dispatch.DISPATCHED:
+        # Only the library knows how much it saves, and asking would pin a compiled graph's dynamic sizes.
+        save = _dispatch.has_static_shapes((q, v, cu_seqlens))
+    o, state, _ = _kda[route](*tensors, *options, output_final_state, runtime._kernels if save else None)
     return o, state if output_final_state else None
 
 
-def _has_static_shapes(*tensors: Tensor | None) -> bool:
-    """Only the library knows how much it saves, and asking would fix a compiled graph's dynamic sizes."""
-    return all(has_static_value(size) for tensor in tensors if tensor is not None for size in tensor.shape)
-
-
-def _empty_state(q: Tensor, v: Tensor, cu_seqlens: Tensor | None, layout: int) -> Tensor | None:
+def _empty_state(
+    q: Tensor, v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, layout: int
+) -> Tensor | None:
+    """The library checks inputs before results, so it is left to name whatever is wrong here."""
+    if initial_state is not None:
+        return _native.empty_like(initial_state)
     try:
         count, _, heads, value_dim = v.shape
         _, _, _, key_dim = q.shape
@@ -120,7 +122,7 @@ def _empty_state(q: Tensor, v: Tensor, cu_seqlens: Tensor | None, layout: int) -
             (offsets,) = cu_seqlens.shape
             count = offsets - 1
     except ValueError:
-        return None  # the library will name the wrong shape
+        return None
     if count < 0:
         return None
     rows, columns = (value_dim, key_dim) if layout else (key_dim, value_dim)
@@ -131,7 +133,9 @@ def _empty_state(q: Tensor, v: Tensor, cu_seqlens: Tensor | None, layout: int) -
 
 
 def _empty_results(call: _Call, output_final_state: bool, saved_bytes: int) -> list[Tensor | None]:
-    state = _empty_state(call.q, call.v, call.cu_seqlens, call.state_layout) if output_final_state else None
+    state = None
+    if output_final_state:
+        state = _empty_state(call.q, call.v, call.initial_state, call.cu_seqlens, call.state_layout)
     return [_native.empty_like(call.v), state, _native.allocate(call.v, saved_bytes)]
 
 
@@ -140,7 +144,7 @@ def _kda_real(*args: Any) -> tuple[Tensor, ...]:
     if saved_by not in (None, runtime._kernels):
         raise RuntimeError(f"kda: the settings are {runtime._kernels}; expected {saved_by}, as when traced")
     results = _empty_results(call, output_final_state, _saved_bytes(*call) if saved_by else 0)
-    _native.run(_forward, *call, *results)
+    _native.run(_forward, (*call, *results))
     return _dispatch.results(results, call.v)
 
 
@@ -168,12 +172,13 @@ def _differentiate(
     if d_o is None:
         d_o = call.v.new_zeros(call.v.shape[-1]).expand_as(call.v)
     wanted = dict(zip(_Call._fields, ctx.needs_input_grad, strict=False))
-    found = _kda_backward(*call, d_o, d_state, saved, ctx.saved_by, [wanted[name] for name in _OPTIONAL])
+    backward = _kda_backward[_dispatch.route((*tensors, d_o, d_state))]
+    found = backward(*call, d_o, d_state, saved, ctx.saved_by, [wanted[name] for name in _OPTIONAL])
     gradients = dict(zip(_DIFFERENTIABLE, found, strict=True))
     return (*(gradients[name] if needed else None for name, needed in wanted.items()), None, None)
 
 
-# The backward op. It returns a gradient for each of _DIFFERENTIABLE; `wanted` selects among the optional ones.
+# The backward op. It returns a gradient for each of _DIFFERENTIABLE; `wanted` selects among _OPTIONAL.
 
 _OPTIONAL = ("initial_state", "A_log", "dt_bias")
 _DIFFERENTIABLE = ("q", "k", "v", "g", "beta", *_OPTIONAL)
@@ -188,7 +193,9 @@ def _empty_gradients(call: _Call, wanted: list[bool]) -> list[Tensor | None]:
 def _kda_backward_real(*args: Any) -> tuple[Tensor, ...]:
     call, (d_o, d_state, saved, saved_by, wanted) = _Call(*args[:_FIELDS]), args[_FIELDS:]
     gradients = _empty_gradients(call, wanted)
-    _native.run(_backward, *call, d_o, d_state, saved if saved_by == runtime._kernels else None, *gradients)
+    if saved_by != runtime._kernels:
+        saved = None  # other kernels cannot read it, so they recompute it
+    _native.run(_backward, (*call, d_o, d_state, saved, *gradients))
     return _dispatch.results(gradients, call.q)
 
 

@@ -1,4 +1,8 @@
-"""Registration with PyTorch's dispatcher, and when a call may go around it."""
+"""Registration with PyTorch, and the cheapest way to make each call.
+
+The dispatcher costs several times as much as a decoding step's kernel. So a call goes through it only if
+something other than autograd needs to see the op.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -6,6 +10,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+
+# The routes that a call can take.
+DIRECT = 0  # straight to the library
+RECORDED = 1  # the same, inside an autograd node
+DISPATCHED = 2  # for compilers, modes, transforms, tensor subclasses and meta tensors
 
 _library = torch.library.Library("headwater", "DEF")
 
@@ -17,20 +26,45 @@ _transforms = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
 
 
+def route(tensors: tuple[Tensor | None, ...]) -> int:
+    """The route for a call with these tensor arguments. The first decides the device."""
+    if _is_compiling() or _dispatch_modes() or _function_modes() or _transforms() or _jit_tracing():
+        return DISPATCHED
+    found = DIRECT
+    recording = _is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None:
+            kind = type(tensor)
+            if kind is not Tensor and kind is not Parameter:
+                return DISPATCHED
+            if recording and tensor.requires_grad:
+                found = RECORDED
+    return DISPATCHED if tensors[0] is None or tensors[0].is_meta else found
+
+
 def define(
     schema: str,
     real: Callable[..., Any],
     fake: Callable[..., Any],
     backward: Callable[..., Any],
     setup_context: Callable[..., None] | None = None,
-) -> Any:
-    """Registers ``headwater::<schema>`` and returns the op."""
+) -> tuple[Callable[..., Any], ...]:
+    """Registers ``headwater::<schema>``, and returns a function that calls it for each route."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     op = getattr(torch.ops.headwater, name).default
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
-    return op
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = real(*args)
+        if setup_context is not None:
+            setup_context(ctx, args, output)
+        return output
+
+    rules = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    node: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), rules)
+    return real, node.apply, op
 
 
 def no_gradient(message: str) -> Callable[..., NoReturn]:
@@ -42,30 +76,22 @@ def no_gradient(message: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def unobserved(first: Tensor, *rest: Tensor | None) -> bool:
-    """Whether nothing needs to see this call: no autograd, compiler, mode, transform or tensor subclass.
-
-    The dispatcher costs more than a decoding step's kernel, so such a call goes straight to the library.
-    """
-    if _is_compiling() or _dispatch_modes() or _function_modes() or _transforms() or _jit_tracing():
-        return False
-    recording = _is_grad_enabled()
-    for tensor in (first, *rest):
-        if tensor is not None:
-            kind = type(tensor)
-            if (kind is not Tensor and kind is not Parameter) or (recording and tensor.requires_grad):
-                return False
-    return first is not None and not first.is_meta
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
+def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def require_tensors(op: str, required: dict[str, object], optional: dict[str, object]) -> None:
-    """Gives our wording to what the dispatcher would refuse in its own."""
-    for name, value in (required | optional).items():
-        if not isinstance(value, Tensor) and (value is not None or name in required):
+def has_static_shapes(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether no size is symbolic."""
+    # Imported late, because it brings in SymPy.
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return all(has_static_value(size) for tensor in tensors if tensor is not None for size in tensor.shape)
+
+
+def require_tensors(op: str, names: Iterable[str], values: Iterable[object], required: int) -> None:
+    """Refuses what is not a tensor. All but the first ``required`` values may be None."""
+    for index, (name, value) in enumerate(zip(names, values, strict=True)):
+        if not isinstance(value, Tensor) and (value is not None or index < required):
             raise TypeError(f"{op}: {name} has type {type(value).__name__}; expected a tensor")
 
 

@@ -11,6 +11,7 @@ _forward = _native.function("kda_gate_forward")
 _backward = _native.function("kda_gate_backward")
 _cumsum = _native.function("kda_gate_cumsum")
 
+_TENSOR_NAMES = ("raw", "A_log", "dt_bias", "cu_seqlens")
 _GATE_SCHEMA = "Tensor raw, Tensor? A_log, Tensor? dt_bias, float? lower_bound"
 
 
@@ -27,11 +28,9 @@ def kda_gate(
     Every tensor may be float32, float16 or bfloat16; the arithmetic is float32. ``kda(..., gate=Gate(...))``
     does the same without a pass over memory.
     """
-    _check("kda_gate", raw, out_dtype, A_log=A_log, dt_bias=dt_bias)
-    call = _gate_real if _dispatch.unobserved(raw, A_log, dt_bias) else _gate
-    if raw.ndim <= 4:
-        return call(raw, A_log, dt_bias, lower_bound, out_dtype)
-    return call(raw.flatten(0, -4), A_log, dt_bias, lower_bound, out_dtype).view(raw.shape)
+    call = _gate[_route("kda_gate", (raw, A_log, dt_bias), out_dtype)]
+    out: Tensor = call(raw.flatten(0, -4) if raw.ndim > 4 else raw, A_log, dt_bias, lower_bound, out_dtype)
+    return out.view(raw.shape) if raw.ndim > 4 else out
 
 
 def kda_gate_cumsum(
@@ -56,16 +55,17 @@ def kda_gate_cumsum(
         reverse: sum from each token to the end of its chunk.
         cu_seqlens: ``[N + 1]`` offsets of packed sequences along time, on the tensors' device. B must be 1.
     """
-    _check("kda_gate_cumsum", raw, out_dtype, A_log=A_log, dt_bias=dt_bias, cu_seqlens=cu_seqlens)
-    call = _cumsum_real if _dispatch.unobserved(raw, A_log, dt_bias, cu_seqlens) else _gate_cumsum
-    return call(raw, A_log, dt_bias, lower_bound, chunk_size, scale, reverse, cu_seqlens, out_dtype)
+    call = _gate_cumsum[_route("kda_gate_cumsum", (raw, A_log, dt_bias, cu_seqlens), out_dtype)]
+    out: Tensor = call(raw, A_log, dt_bias, lower_bound, chunk_size, scale, reverse, cu_seqlens, out_dtype)
+    return out
 
 
-def _check(op: str, raw: object, out_dtype: object, **optional: object) -> None:
-    """What must hold before the result can be allocated. The library checks the rest."""
-    _dispatch.require_tensors(op, {"raw": raw}, optional)
+def _route(op: str, tensors: tuple[Tensor | None, ...], out_dtype: object) -> int:
+    """Checks what must hold before the result can be allocated. The library checks the rest."""
+    _dispatch.require_tensors(op, _TENSOR_NAMES[: len(tensors)], tensors, required=1)
     if out_dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise TypeError(f"{op}: out_dtype is {out_dtype}; expected float32, float16 or bfloat16")
+    return _dispatch.route(tensors)
 
 
 # Both forward ops take their native function's arguments, with out_dtype in place of the result.
@@ -94,12 +94,10 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad[:3]
-    found = _gate_backward(*ctx.saved_tensors, ctx.lower_bound, d_out, wanted[1:])
-    return (
-        *(gradient if needed else None for gradient, needed in zip(found, wanted, strict=True)),
-        None,
-        None,
-    )
+    tensors = ctx.saved_tensors
+    found = _gate_backward[_dispatch.route((*tensors, d_out))](*tensors, ctx.lower_bound, d_out, wanted[1:])
+    gradients = (gradient if needed else None for gradient, needed in zip(found, wanted, strict=True))
+    return (*gradients, None, None)
 
 
 def _empty_gradients(inputs: tuple[Tensor, ...], wanted: list[bool]) -> list[Tensor | None]:
@@ -110,7 +108,7 @@ def _empty_gradients(inputs: tuple[Tensor, ...], wanted: list[bool]) -> list[Ten
 
 def _gate_backward_real(*args: Any) -> tuple[Tensor, ...]:
     gradients = _empty_gradients(args[:3], args[-1])
-    _native.run(_backward, *args[:-1], *gradients)
+    _native.run(_backward, (*args[:-1], *gradients))
     return _dispatch.results(gradients, args[0])
 
 

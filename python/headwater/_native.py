@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import tvm_ffi
@@ -37,11 +38,11 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def run(call: Function, first: Tensor, *rest: object) -> None:
+def run(call: Function, args: tuple[Any, ...]) -> None:
     """Makes a call that may answer with the size of a workspace instead of running."""
-    size = call(first, *rest, None)
+    size = call(*args, None)
     while size:
-        size = call(first, *rest, allocate(first, size))
+        size = call(*args, allocate(args[0], size))
 
 
 def describe(value: object) -> object:

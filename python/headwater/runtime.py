@@ -82,6 +82,6 @@ def _name_kernels() -> str:
     return f"{settings().cuda_path}/{active_cpu_isa()}"
 
 
-# Names the kernels in force: what one set saves for the backward pass, only the same set may read. It is a plain
-# global so that torch.compile guards on it.
+# Names the kernels in force: what one set saves for the backward pass, only the same set may read.
+# It is a plain global so that torch.compile guards on it.
 _kernels = _name_kernels()

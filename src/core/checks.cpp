@@ -61,8 +61,7 @@ bool fits(const Tensor& tensor, const Shape& shape) {
   return true;
 }
 
-// Whether each axis steps over all that the axes of smaller stride span. Slicing and permuting keep this
-// true.
+// Whether each axis steps over all that the axes of smaller stride span. Slicing and permuting keep it so.
 bool axes_nest(const Tensor& tensor) {
   for (int axis = 0; axis < tensor.rank; ++axis) {
     if (tensor.shape[axis] == 1) continue;
@@ -155,8 +154,9 @@ void Checker::claim(const char* name, const Tensor& tensor, bool written, std::s
 
   const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
   if (address == 0) refuse(name, "has a null address", "memory for its elements");
-  if ((address & (size - 1)) != 0)
+  if ((address & (size - 1)) != 0) {
     refuse(name, "is misaligned", "a multiple of " + std::to_string(size) + " bytes");
+  }
   const bool distinct = axes_nest(tensor);
   if (written && !distinct) {
     refuse(name, describe_shape(tensor) + " and strides " + describe(first(tensor.strides, tensor.rank)),
@@ -169,8 +169,9 @@ void Checker::claim(const char* name, const Buffer& buffer, std::size_t needed, 
   if (needed == 0) return;
   const auto address = reinterpret_cast<std::uintptr_t>(buffer.data);
   const std::size_t bytes = address == 0 ? 0 : buffer.bytes;
-  if (bytes < needed)
+  if (bytes < needed) {
     refuse(name, "has " + std::to_string(bytes) + " bytes", "at least " + std::to_string(needed));
+  }
   if (address % kBufferAlignment != 0) {
     refuse(name, "is misaligned", "a multiple of " + std::to_string(kBufferAlignment) + " bytes");
   }

@@ -29,8 +29,9 @@ View as_tokens(View view, int rank) {
 
 Problem check_problem(Checker& check, const Tensor& raw, const Gate& gate) {
   const int rank = raw.rank;
-  if (rank < 2 || rank > 4)
+  if (rank < 2 || rank > 4) {
     check.refuse("raw", describe_shape(raw), "[..., H, K], with up to two leading axes");
+  }
   Shape shape("[..., H, K]", {kAny, kAny, kAny, kAny});
   shape.rank = rank;
 
