@@ -1,0 +1,62 @@
+// Picks the algorithm for a delta-rule call on a GPU, and does what the algorithms have in common.
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/launch.h"
+#include "cuda/padding.h"
+#include "headwater/runtime.h"
+#include "ops/delta/cuda/paths.h"
+#include "ops/delta/params.h"
+
+namespace headwater::delta::cuda {
+namespace {
+
+using headwater::cuda::DeviceGuard;
+using headwater::cuda::stream_of;
+using headwater::cuda::zero_padding;
+
+// Up to this mean length a call is bound by moving its states, and a chunk would be nearly all padding.
+constexpr std::int64_t kLongestDecode = 4;
+
+// Depends on shapes alone, so that the size queries and both passes agree.
+bool use_chunks(const Problem& problem) {
+  const Sequences& sequences = problem.sequences;
+  return sequences.batch * sequences.tokens > kLongestDecode * sequences.count &&
+         settings().cuda_path != CudaPath::kRecurrent && chunked::supports(problem);
+}
+
+}  // namespace
+
+std::size_t saved_bytes(const Problem& problem) {
+  return use_chunks(problem) ? chunked::saved_bytes(problem) : 0;
+}
+
+std::size_t forward_workspace_bytes(const Problem& problem) {
+  return use_chunks(problem) ? chunked::forward_workspace_bytes(problem) : 0;
+}
+
+std::size_t backward_workspace_bytes(const Problem& problem, bool has_saved) {
+  return use_chunks(problem) ? chunked::backward_workspace_bytes(problem, has_saved)
+                             : recurrent::backward_workspace_bytes(problem);
+}
+
+void forward(const Problem& problem, const Forward& results, const Execution& execution) {
+  const DeviceGuard guard(problem.device.index);
+  zero_padding(problem.sequences, {{{results.o, problem.value_heads, problem.value_dim}}},
+               stream_of(execution));
+  (use_chunks(problem) ? chunked::forward : recurrent::forward)(problem, results, execution);
+}
+
+void backward(const Problem& problem, const Backward& gradients, const Execution& execution) {
+  const DeviceGuard guard(problem.device.index);
+  zero_padding(problem.sequences,
+               {{{gradients.dq, problem.key_heads, problem.key_dim},
+                 {gradients.dk, problem.key_heads, problem.key_dim},
+                 {gradients.dv, problem.value_heads, problem.value_dim},
+                 {gradients.dg, problem.value_heads, problem.key_dim},
+                 {gradients.dbeta, problem.value_heads, 1}}},
+               stream_of(execution));
+  (use_chunks(problem) ? chunked::backward : recurrent::backward)(problem, gradients, execution);
+}
+
+}  // namespace headwater::delta::cuda
