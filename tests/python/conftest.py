@@ -1,14 +1,18 @@
 """Runs each test that takes `device` on every path, with freshly allocated memory full of NaN.
 
-    pytest -m gpu -n 12       the GPU's share        pytest -k cuda-portable     one path
-    pytest -m "not gpu"       the CPU's share        pytest -m sanitize          for compute-sanitizer
+pytest -m gpu -n 12       the GPU's share        pytest -k cuda-portable     one path
+pytest -m "not gpu"       the CPU's share        pytest -m sanitize          for compute-sanitizer
 """
+
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import headwater as hw
 
+sys.path.append(str(Path(__file__).parents[2]))  # for benchmarks, examples and tools
 pytest.register_assert_rewrite("harness")
 
 from harness.paths import CPU_PATHS, CUDA_PATHS, PATHS  # noqa: E402
@@ -39,10 +43,10 @@ def device(path, request):
     # In deterministic mode torch.empty fills floats with NaN and bytes with 0xFF, which reads as NaN too.
     # That exposes unwritten results and workspace, but it would hide them from initcheck.
     poison = request.node.get_closest_marker("sanitize") is None
-    torch.use_deterministic_algorithms(poison, warn_only=True)
+    torch.set_deterministic_debug_mode("warn" if poison else "default")
     with hw.runtime.override(**path.settings):
         yield path.device
-    torch.use_deterministic_algorithms(False)
+    torch.set_deterministic_debug_mode("default")
 
 
 @pytest.fixture

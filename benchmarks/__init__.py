@@ -1,0 +1,1 @@
+"""Times Headwater beside the peers that are installed, and measures everyone's error."""

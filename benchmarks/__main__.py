@@ -1,0 +1,90 @@
+"""Time Headwater beside the peers that are installed, or measure everyone's error.
+
+examples:
+  python -m benchmarks                       every workload that this machine can run
+  python -m benchmarks 'kda-*' decode-kda    some of them
+  python -m benchmarks --no-peers gate-fwd   Headwater alone
+  python -m benchmarks --accuracy            bf16 error against the float64 definition
+
+"speed-up" is the fastest peer's time over ours. "of floor" is the time over an H100's for the fewest bytes.
+"of row" is the time with no decay, or with every log decay at -20, over that with ordinary inputs.
+"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from . import accuracy, speed
+from .contenders import PEERS
+from .measure import CPU_THREADS
+from .report import Report, has_gpu
+from .workloads import ACCURACY, SPEED, Workload
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("patterns", nargs="*", metavar="WORKLOAD", help="names, with * as a wildcard")
+    parser.add_argument("--list", action="store_true", help="print the workloads and stop")
+    parser.add_argument("--accuracy", action="store_true", help="measure error instead of time")
+    parser.add_argument("--no-extremes", action="store_true", help="leave out no decay and decay -20")
+    names = [peer.name.lower() for peer in PEERS]
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--peer", action="append", type=str.lower, choices=names, help="only this; repeatable")
+    which.add_argument("--no-peers", action="store_true", help="FLA compiles and tunes for minutes")
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="default: build/speed.json or accuracy.json"
+    )
+    return parser
+
+
+def _select(known: Sequence[Workload], patterns: Sequence[str]) -> list[Workload]:
+    for pattern in patterns:
+        if not any(fnmatchcase(workload.name, pattern) for workload in known):
+            raise SystemExit(f"no workload matches {pattern!r}; there are {', '.join(w.name for w in known)}")
+    return [w for w in known if not patterns or any(fnmatchcase(w.name, pattern) for pattern in patterns)]
+
+
+def _runnable(workloads: list[Workload]) -> list[Workload]:
+    runnable = [workload for workload in workloads if workload.device == "cpu" or has_gpu()]
+    if not runnable:
+        raise SystemExit("these workloads need a GPU, and a build with CUDA")
+    if len(runnable) < len(workloads):
+        print(f"skipping {len(workloads) - len(runnable)} workloads that need a GPU, and a build with CUDA")
+    return runnable
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    workloads = _select(ACCURACY if args.accuracy else SPEED, args.patterns)
+    if args.list:
+        for w in workloads:
+            print(f"{w.name:<23}{w.batch} x {'+'.join(map(str, w.lengths))}, {w.heads} heads of {w.dim}")
+        return
+
+    peers = [peer for peer in PEERS if peer.name.lower() in (args.peer or ())]
+    if missing := [peer.name for peer in peers if not peer.installed()]:
+        raise SystemExit(f"not installed: {', '.join(missing)}")
+    if not args.peer and not args.no_peers:
+        peers = [peer for peer in PEERS if peer.installed()]
+
+    torch.set_num_threads(CPU_THREADS)
+    if args.accuracy:
+        workloads = [replace(workload, device="cuda" if has_gpu() else "cpu") for workload in workloads]
+        columns, run, path = accuracy.COLUMNS, accuracy.run, Path("build/accuracy.json")
+    else:
+        run = partial(speed.run, extremes=not args.no_extremes)
+        columns, path = speed.COLUMNS, Path("build/speed.json")
+    report = Report(columns, _runnable(workloads), peers, args.json or path)
+    for workload in report.workloads():
+        run(workload, peers, report)
+
+
+if __name__ == "__main__":
+    main()
