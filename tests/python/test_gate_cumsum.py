@@ -65,7 +65,9 @@ def test_layouts(layout, device):
 
 @both_ways
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=DTYPE_NAMES.get)
-@pytest.mark.parametrize("offsets", [(0, 1, 18, 98, 150), (0, 0, 70, 70, 150, 150), (5, 75, 131), (9, 9)], ids=str)
+@pytest.mark.parametrize(
+    "offsets", [(0, 1, 18, 98, 150), (0, 0, 70, 70, 150, 150), (5, 75, 131), (9, 9)], ids=str
+)
 def test_packed_with_nan_in_the_rows_outside(offsets, dtype, reverse, device):
     inputs = gate_inputs(SHAPE, BF16, device)
     inputs["raw"][:, : offsets[0]] = inputs["raw"][:, offsets[-1] :] = math.nan

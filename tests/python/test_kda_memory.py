@@ -91,7 +91,9 @@ def repeated(tensors, count, token_axis, state_axis):
     def repeat(x, axis):
         return x.index_select(axis, torch.arange(count, device=x.device) % x.shape[axis])
 
-    return {name: repeat(x, state_axis if name.endswith("state") else token_axis) for name, x in tensors.items()}
+    return {
+        name: repeat(x, state_axis if name.endswith("state") else token_axis) for name, x in tensors.items()
+    }
 
 
 @pytest.mark.usefixtures("release_memory")

@@ -113,7 +113,9 @@ def test_results_scale_with_v_and_with_the_loss(case, values, loss, device):
     call = call.map(lambda x: x * 2.0**values, ["v", "initial_state"])
     call = call.map(lambda x: x * 2.0**loss, ["grad_o", "grad_state"])
     exponents = {"o": values, "state": values, "dv": loss, "dinitial_state": loss}
-    unscaled = {name: x.double() / 2.0 ** exponents.get(name, values + loss) for name, x in call.run().items()}
+    unscaled = {
+        name: x.double() / 2.0 ** exponents.get(name, values + loss) for name, x in call.run().items()
+    }
     assert_accurate(unscaled, exact(case), case.limits)
 
 

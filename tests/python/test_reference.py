@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from harness.accuracy import FP32 as FP32_LIMITS
-from harness.accuracy import assert_accurate
+from harness.accuracy import assert_accurate, assert_same_bits
 from harness.calls import SEQUENCE_INPUTS
 from harness.cases import FP32, FUSED, Case, exact, make_call
 
@@ -68,6 +68,13 @@ def test_computes_in_fp32_below_float64():
     results = make_call(case).run(reference.kda)
     assert {x.dtype for x in results.values()} == {FP32}
     assert_accurate(results, exact(case), FP32_LIMITS)
+
+
+def test_autocast_changes_nothing():
+    call = make_call(Case(FP32, tokens=9, backward=False, **FUSED))
+    with torch.autocast("cpu", torch.bfloat16):
+        results = call.run(reference.kda)
+    assert_same_bits(results, call.run(reference.kda))
 
 
 def test_cumsum_by_hand():

@@ -1,6 +1,6 @@
-"""Few and small calls that reach every CUDA kernel variant, for memcheck, racecheck, initcheck and synccheck:
+"""Few and small calls that reach every CUDA kernel variant, for each of compute-sanitizer's tools:
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool racecheck python -m pytest tests/python/test_sanitize.py
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool racecheck python -m pytest -m sanitize
 """
 
 import pytest
@@ -26,7 +26,11 @@ def sized(dtype, size, **options):
     [
         # Both of these decays give mild chunks beside steep ones.
         *(sized(dtype, size, decay="resets") for dtype in (BF16, FP16) for size in ALIGNED),
-        *(sized(dtype, size, decay="ramp", recompute=True, **PACKED) for dtype in (BF16, FP16) for size in RAGGED),
+        *(
+            sized(dtype, size, decay="ramp", recompute=True, **PACKED)
+            for dtype in (BF16, FP16)
+            for size in RAGGED
+        ),
         sized(BF16, (128, 128), **FUSED),
         sized(BF16, (128, 128), backward=False, initial_state=False, **FUSED | {"gate": "bounded"}),
     ],

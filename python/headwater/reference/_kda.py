@@ -1,17 +1,11 @@
 """The definition of Kimi Delta Attention."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Literal
-
 import torch
 from torch import Tensor
 
+from headwater._options import BetaActivation, Gate, StateLayout
 from headwater.reference._common import spans, working_dtype
 from headwater.reference._gate import kda_gate
-
-if TYPE_CHECKING:
-    from headwater import Gate
 
 
 def kda(
@@ -24,11 +18,11 @@ def kda(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = True,
-    state_layout: Literal["kv", "vk"] = "kv",
+    state_layout: StateLayout = "kv",
     cu_seqlens: Tensor | None = None,
     qk_l2norm: bool = False,
     gate: Gate | None = None,
-    beta_activation: Literal["sigmoid", "double_sigmoid"] | None = None,
+    beta_activation: BetaActivation | None = None,
     recompute: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Compute Kimi Delta Attention. For each sequence and value head, with a K x V state ``S``::
@@ -67,11 +61,12 @@ def kda(
     final_states = torch.empty_like(states)
     for index, span in enumerate(sequences):
         rows = slice(index * batch, (index + 1) * batch)
-        o[:, span], final_states[rows] = _scan(*(x[:, span] for x in (q, k, v, g, beta)), states[rows])
+        with torch.autocast(v.device.type, enabled=False):
+            o[:, span], final_states[rows] = _scan(states[rows], *(x[:, span] for x in (q, k, v, g, beta)))
     return o.to(out_dtype), _swap_layout(final_states, state_layout) if output_final_state else None
 
 
-def _scan(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def _scan(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
     """Run the recurrence over ``[B, T, H, dim]`` tensors from a ``[B, H, K, V]`` state."""
     columns = (x[..., :, None].unbind(1) for x in (q, k, g.exp()))
     rows = (x[..., None, :].unbind(1) for x in (v, beta))
@@ -87,6 +82,6 @@ def _l2_normalise(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
 
-def _swap_layout(state: Tensor, layout: str) -> Tensor:
+def _swap_layout(state: Tensor, layout: StateLayout) -> Tensor:
     """Convert between ``[N, H, K, V]`` and the caller's layout, in either direction."""
     return {"kv": state, "vk": state.mT}[layout].contiguous()

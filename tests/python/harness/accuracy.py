@@ -23,8 +23,9 @@ GRADIENT_FLOOR = 0.01
 
 
 def relative_error(actual, expected, floor=0.0):
-    expected = expected.to(actual.device, torch.float64)
-    difference = (actual.double() - expected).norm().item()
+    # Mostly on the CPU, where workers that share a GPU need not wait for their turn on it.
+    actual, expected = actual.to(expected.device).double(), expected.double()
+    difference = (actual - expected).norm().item()
     size = max(expected.norm().item(), floor)
     if difference == 0:
         return 0.0

@@ -33,7 +33,8 @@ def check_gate(inputs, out_dtype=FP32, layout=lambda x: x, **options):
     __tracebackhide__ = True
     raw = inputs["raw"]
     grad_out = layout((torch.randn(raw.shape) + 0.5).to(raw.device, out_dtype))
-    results = run_gate({name: layout(x) for name, x in inputs.items()}, grad_out, **options)
+    inputs = {name: layout(x) for name, x in inputs.items()}
+    results = run_gate(inputs, grad_out, **options)
     assert [x.dtype for x in results.values()] == [out_dtype, *(x.dtype for x in inputs.values())]
     expected = run_gate(in_float64(inputs), grad_out.cpu().double(), reference.kda_gate, **options)
     assert_accurate(results, expected, limits_of_own_dtype)
