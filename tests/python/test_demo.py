@@ -1,0 +1,64 @@
+"""The demo, for a few steps."""
+
+import re
+from itertools import islice
+
+import pytest
+import torch
+from examples import demo
+from harness import accuracy
+from harness.paths import DEFAULT_PATHS
+
+import headwater as hw
+from headwater import reference
+
+pytestmark = pytest.mark.paths(*DEFAULT_PATHS)
+
+# The model computes in fp32 on the CPU, and in bf16 on a GPU.
+LIMITS = {"cpu": accuracy.FP32, "cuda": accuracy.ORDINARY}
+
+
+@pytest.fixture
+def text(device, monkeypatch):
+    monkeypatch.setattr(demo, "BATCH", 4)
+    monkeypatch.setattr(demo, "CONTEXT", 70)
+    return demo.as_tensor(demo.read_text(None), device)
+
+
+def test_the_loss_falls_and_follows_the_definition(text, device):
+    ours = list(demo.train(demo.new_model(hw.kda, device), text, 30))
+    expected = list(islice(demo.train(demo.new_model(reference.kda, device), text, 30), 5))
+    assert ours[:5] == pytest.approx(expected, rel=LIMITS[device].output)
+    assert ours[-1] < 0.6 * ours[0]
+
+
+@pytest.mark.paths("cpu-auto")
+@torch.no_grad()
+def test_decoding_gives_the_logits_of_one_long_call(text, device):
+    model, tokens = demo.new_model(hw.kda, device), text[None, :80].long()
+    pieces, memories = [], None
+    for piece in tokens.split([70] + [1] * 10, dim=1):
+        logits, memories = model(piece, memories)
+        pieces.append(logits)
+    assert accuracy.relative_error(torch.cat(pieces, dim=1), model(tokens)[0]) < accuracy.FP32.output
+
+
+@pytest.mark.usefixtures("text")
+def test_learns_a_named_file_and_continues_a_prompt(device, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(demo, "COMPARED_STEPS", 1)
+    path = tmp_path / "river.txt"
+    path.write_text("the river runs to the sea. " * 200)
+    demo.main([str(path), "--steps=50", "--prompt=the river", "--generate=17", f"--device={device}"])
+    out = capsys.readouterr().out
+    before, after = map(float, re.search(r"([\d.]+) -> ([\d.]+) bits", out).groups())
+    assert after < 1 < before
+    assert out.endswith("the river runs to the sea.\n")
+
+
+@pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), (b"short", "has 5 bytes")])
+def test_an_unusable_file_is_refused(content, message, tmp_path):
+    path = tmp_path / "text"
+    if content:
+        path.write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        demo.main([str(path)])
