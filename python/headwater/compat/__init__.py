@@ -1,0 +1,1 @@
+"""Other libraries' function names and argument orders, on Headwater's kernels."""

@@ -1,0 +1,206 @@
+"""FLA's calls, as its users write them, against the float64 definition."""
+
+import itertools
+import math
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from harness import accuracy
+from harness.accuracy import assert_accurate, assert_same_bits, relative_error
+from harness.calls import SEQUENCE_INPUTS
+from harness.cases import BF16, FP16, FP32, FUSED, Case, exact, gate_parameters, make_call
+from harness.paths import DEFAULT_PATHS
+
+from headwater import reference
+from headwater.compat import fla
+
+pytestmark = pytest.mark.paths(*DEFAULT_PATHS)
+
+ENTRIES = [fla.chunk_kda, fla.fused_recurrent_kda]
+CASES = [
+    Case(FP32, batch=2, initial_state=False, final_state=False),
+    Case(FP16, key_dim=60, value_dim=100, scale=0.3, l2norm=True),
+    Case(BF16, group=2, offsets=(0, 15, 15, 83), offsets_dtype=torch.int64, layout="vk", **FUSED),
+    Case(BF16, gate="bounded", beta_activation="double_sigmoid", recompute=True),
+]
+SMALL = Case(FP32, tokens=5, key_dim=8, value_dim=6, backward=False)
+
+
+def in_fla_words(entry, *inputs, state_layout, qk_l2norm, beta_activation, recompute, gate=None, **options):
+    """Make a call of headwater.kda through one of FLA's functions."""
+    if gate is not None:
+        # Kimi Linear keeps A_log as [1, 1, H, 1], and dt_bias flat.
+        options |= {"A_log": gate.A_log.view(1, 1, -1, 1), "dt_bias": gate.dt_bias.flatten()}
+        options |= {"lower_bound": gate.lower_bound, "safe_gate": gate.lower_bound is not None}
+    return entry(
+        *inputs,
+        state_v_first=state_layout == "vk",
+        use_qk_l2norm_in_kernel=qk_l2norm,
+        use_gate_in_kernel=gate is not None,
+        use_beta_sigmoid_in_kernel=beta_activation is not None,
+        allow_neg_eigval=beta_activation == "double_sigmoid",
+        disable_recompute=not recompute,
+        **options,
+    )
+
+
+def inputs_of(case, device):
+    call = make_call(case).to(device)
+    return call, [call[name] for name in SEQUENCE_INPUTS]
+
+
+def gate_inputs(device, dtype=FP32):
+    torch.manual_seed(0)
+    return [x.to(device) for x in (torch.randn(1, 40, 3, 8).to(dtype), *gate_parameters(3, 8))]
+
+
+def exactly(op, *tensors, **options):
+    return op(*(x.cpu().double() for x in tensors), out_dtype=torch.float64, **options)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_results_and_gradients(entry, case, device):
+    assert_accurate(make_call(case).to(device).run(partial(in_fla_words, entry)), exact(case), case.limits)
+
+
+def test_positional_order(device):
+    case = replace(SMALL, scale=0.3, layout="vk", offsets=(0, 2, 5), **FUSED | {"gate": "bounded"})
+    call, inputs = inputs_of(case, device)
+    gate = {"A_log": call["A_log"], "dt_bias": call["dt_bias"]}
+    shared = (0.3, call["initial_state"], True, True, True, True, False)
+    for o, state in (
+        fla.chunk_kda(*inputs, *shared, False, -5.0, False, False, True, call["cu_seqlens"], **gate),
+        fla.fused_recurrent_kda(*inputs, *gate.values(), *shared, -5.0, True, call["cu_seqlens"]),
+    ):
+        assert_accurate({"o": o, "state": state}, exact(case), case.limits)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_hints_and_unused_gate_options_change_nothing(entry, device):
+    _, inputs = inputs_of(SMALL, device)
+    plain, state = entry(*inputs)
+    hinted, _ = entry(*inputs, chunk_size=32, use_graph=True, max_num_seqs=4, safe_gate=True, lower_bound=-5)
+    assert state is None
+    assert_same_bits({"o": hinted}, {"o": plain})
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_the_older_name_of_state_v_first(entry, device):
+    case = replace(SMALL, layout="vk")
+    call, inputs = inputs_of(case, device)
+    o, state = entry(
+        *inputs, initial_state=call["initial_state"], output_final_state=True, transpose_state_layout=True
+    )
+    assert_accurate({"o": o, "state": state}, exact(case), case.limits)
+
+
+@pytest.mark.parametrize(("entry", "dtype"), [(fla.chunk_kda, FP16), (fla.fused_recurrent_kda, BF16)])
+def test_mixed_dtypes(entry, dtype, device):
+    call = make_call(SMALL).map(torch.Tensor.half, ["q"]).map(torch.Tensor.bfloat16, ["v", "initial_state"])
+    results = call.to(device).run(partial(in_fla_words, entry))
+    assert (results["o"].dtype, results["state"].dtype) == (dtype, FP32)
+    assert_accurate(results, call.exact(), accuracy.ORDINARY)
+
+
+def test_recurrent_takes_beta_per_channel(device):
+    case = replace(SMALL, beta_per_channel=True)
+    results = make_call(case).to(device).run(partial(in_fla_words, fla.fused_recurrent_kda))
+    assert_accurate(results, exact(case), case.limits)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(FP32, batch=2, initial_state=False, backward=False),
+        Case(BF16, tokens=130, offsets=(0, 64, 64, 130), layout="vk", backward=False, **FUSED),
+    ],
+    ids=str,
+)
+def test_intermediate_states(case, device):
+    call = make_call(case)
+    found = {}
+
+    def entry(*inputs, **options):
+        o, state, found["h"] = fla.chunk_kda(
+            *inputs, chunk_size=32, return_intermediate_states=True, **options
+        )
+        return o, state
+
+    with torch.inference_mode():
+        assert_accurate(call.to(device).run(partial(in_fla_words, entry)), exact(case), case.limits)
+
+    def state_after(sequence, rows):
+        prefix = call.with_tensors(cu_seqlens=None).map(lambda x: x[:, rows], SEQUENCE_INPUTS)
+        return prefix.map(lambda x: x[sequence, None], ["initial_state"]).exact()["state"]
+
+    spans = itertools.pairwise(case.offsets or (0, case.tokens))
+    expected = [
+        state_after(sequence, slice(begin, start))
+        for sequence, (begin, end) in enumerate(spans)
+        for start in range(begin, end, 32)
+    ]
+    assert found["h"].dtype == case.dtype
+    assert_accurate(found, {"h": torch.stack(expected, dim=1)}, case.limits)
+
+
+@pytest.mark.parametrize(
+    ("entry", "options", "error", "message"),
+    [
+        (fla.chunk_kda, {"chunk_size": 16}, ValueError, "`chunk_size` must be either 32 or 64"),
+        (fla.chunk_kda, {"cp_context": object()}, NotImplementedError, "cp_context is given"),
+        (fla.chunk_kda, {"safe_gate": True, "use_gate_in_kernel": True}, ValueError, "lower_bound is None"),
+        (
+            fla.chunk_kda,
+            {"return_intermediate_states": True},
+            ValueError,
+            "return_intermediate_states is set",
+        ),
+        *((entry, {"allow_neg_eigval": True}, ValueError, "allow_neg_eigval is set") for entry in ENTRIES),
+        *((entry, {"head_first": True}, TypeError, "head_first is unknown") for entry in ENTRIES),
+    ],
+)
+def test_refusals(entry, options, error, message):
+    with pytest.raises(error, match=f"^{entry.__name__}: {message}"):
+        entry(*inputs_of(SMALL, "cpu")[1], **options)
+
+
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_gate_and_its_gradients(lower_bound, device):
+    def run(op, tensors):
+        leaves = [x.detach().requires_grad_() for x in tensors]
+        out = op(*leaves)
+        gradients = torch.autograd.grad(out, leaves, out.detach())
+        return {"out": out.detach()} | dict(zip(("dg", "dA_log", "ddt_bias"), gradients, strict=True))
+
+    inputs = gate_inputs(device)
+    results = run(lambda g, a_log, bias: fla.fused_kda_gate(g, a_log, bias.flatten(), lower_bound), inputs)
+    expected = run(
+        partial(exactly, reference.kda_gate, lower_bound=lower_bound), [x.double() for x in inputs]
+    )
+    assert_accurate(results, expected, accuracy.FP32)
+
+
+def test_the_older_form_of_the_gate(device):
+    g, a_log, bias = gate_inputs(device)
+    out = fla.fused_kda_gate(g.flatten(2), a_log.view(1, 1, -1, 1), 8, g_bias=bias.flatten())
+    assert_accurate({"out": out}, {"out": exactly(reference.kda_gate, g, a_log, bias)}, accuracy.FP32)
+    with pytest.raises(ValueError, match="head_dim is 7; expected a divisor of 24"):
+        fla.fused_kda_gate(g.flatten(2), a_log, 7)
+    with pytest.raises(TypeError, match="g_bias is given without head_dim"):
+        fla.fused_kda_gate(g, a_log, g_bias=bias)
+
+
+@pytest.mark.parametrize(("scale", "output_dtype"), [(None, None), (1 / math.log(2), FP32)])
+def test_chunk_cumsum(scale, output_dtype, device):
+    g, a_log, bias = gate_inputs(device, BF16)
+    offsets = torch.tensor([0, 21, 40], device=device)
+    out = fla.kda_gate_chunk_cumsum(
+        g.requires_grad_(), a_log, 16, scale, bias, offsets, output_dtype, None, -5
+    )
+    options = {"chunk_size": 16, "scale": scale or 1, "cu_seqlens": offsets, "lower_bound": -5}
+    limits = accuracy.FP32 if output_dtype else accuracy.ORDINARY
+    assert (out.dtype, out.requires_grad) == (output_dtype or BF16, False)
+    assert relative_error(out, exactly(reference.kda_gate_cumsum, g, a_log, bias, **options)) <= limits.output
