@@ -1,0 +1,159 @@
+"""Prints what this build holds, then runs each op against its float64 definition."""
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+import headwater
+from headwater import reference, runtime
+
+_TOKENS, _HEADS, _DIM = 256, 4, 128
+
+# The largest relative L2 error of an output, and of a gradient.
+_LIMITS = {torch.float32: (2e-5, 1e-4), torch.bfloat16: (5e-3, 7e-3)}
+
+Inputs = dict[str, Tensor]
+
+
+def _kda(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
+    results: Sequence[Tensor] = library.kda(
+        *(x[name] for name in ("q", "k", "v", "g", "beta")),
+        initial_state=x["state"],
+        qk_l2norm=True,
+        gate=headwater.Gate(x["A_log"], x["dt_bias"]),
+        beta_activation="sigmoid",
+    )
+    return results
+
+
+def _gate(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
+    return [library.kda_gate(x["g"], x["A_log"], x["dt_bias"], out_dtype=x["A_log"].dtype)]
+
+
+def _cumsum(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
+    return [library.kda_gate_cumsum(x["g"], x["A_log"], x["dt_bias"], out_dtype=x["A_log"].dtype)]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One call, which either `headwater` or `headwater.reference` can make."""
+
+    name: str
+    forward: Callable[[ModuleType, Inputs], Sequence[Tensor]]
+    tokens: int = _TOKENS
+    backward: bool = False
+
+    def run(self, library: ModuleType, inputs: Inputs) -> Sequence[Tensor]:
+        """Returns the outputs, or the gradients of half the sum of their squares."""
+        if not self.backward:
+            return self.forward(library, inputs)
+        leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+        outputs = self.forward(library, leaves)
+        gradients = torch.autograd.grad(outputs, list(leaves.values()), outputs, allow_unused=True)
+        return [gradient for gradient in gradients if gradient is not None]
+
+
+_CHECKS = (
+    Check("kda prefill", _kda),
+    Check("kda train", _kda, backward=True),
+    Check("kda decode", _kda, tokens=1),
+    Check("kda_gate", _gate),
+    Check("kda_gate train", _gate, backward=True),
+    Check("kda_gate_cumsum", _cumsum),
+)
+
+
+def _draw_inputs(tokens: int, dtype: torch.dtype) -> Inputs:
+    """As a model starts: slow channels beside steep ones."""
+    torch.manual_seed(0)
+    steps = torch.empty(_HEADS, _DIM).uniform_(math.log(0.001), math.log(0.1)).exp()
+    return {name: torch.randn(1, tokens, _HEADS, _DIM).to(dtype) for name in "qkvg"} | {
+        "beta": torch.randn(1, tokens, _HEADS).to(dtype),
+        "state": torch.randn(1, _HEADS, _DIM, _DIM) / math.sqrt(_DIM),
+        "A_log": torch.empty(_HEADS).uniform_(1, 16).log(),
+        "dt_bias": steps.expm1().log(),
+    }
+
+
+def _worst_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    errors = [(x.cpu().double() - y).norm() / y.norm() for x, y in zip(results, exact, strict=True)]
+    return torch.stack(errors).max().item()  # unlike Python's max, this keeps a NaN
+
+
+def _milliseconds(check: Check, inputs: Inputs) -> float:
+    """The best wall-clock time of a few calls."""
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        if check.run(headwater, inputs)[0].is_cuda:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return 1e3 * min(times)
+
+
+def _report(check: Check, dtype: torch.dtype, devices: Sequence[str]) -> int:
+    """Prints a row for each device, and returns how many failed."""
+    inputs = _draw_inputs(check.tokens, dtype)
+    exact = check.run(reference, {name: x.double() for name, x in inputs.items()})
+    limit = _LIMITS[dtype][check.backward]
+    failures = 0
+    for device in devices:
+        moved = {name: x.to(device) for name, x in inputs.items()}
+        error = _worst_error(check.run(headwater, moved), exact)
+        passed = error <= limit
+        failures += not passed
+        print(
+            f"{check.name:<17}{device:<8}{str(dtype).removeprefix('torch.'):<10}{error:>8.1e}{limit:>9.0e}"
+            f"{_milliseconds(check, moved):>9.3f}  {'ok' if passed else 'FAILED'}",
+            flush=True,
+        )
+    return failures
+
+
+def _cuda_obstacle() -> str | None:
+    if not runtime.built_with_cuda():
+        return "not built; to get it, install again with nvcc on PATH"
+    if not torch.cuda.is_available():
+        return "built, but PyTorch sees no GPU"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return f"built, but {torch.cuda.get_device_name()} is older than compute capability 8.0"
+    return None
+
+
+def _describe_gpu() -> str:
+    major, minor = torch.cuda.get_device_capability()
+    return f"{torch.cuda.get_device_name()}, sm_{major}{minor}, path {runtime.settings().cuda_path}"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m headwater", description=__doc__)
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), help="check only this one (default: all that work)"
+    )
+    chosen = parser.parse_args(argv).device
+    obstacle = _cuda_obstacle()
+    if chosen == "cuda" and obstacle:
+        parser.error(f"CUDA is {obstacle}")
+    devices = [chosen] if chosen else ["cpu"] if obstacle else ["cpu", "cuda"]
+
+    print(f"headwater {headwater.__version__}, PyTorch {torch.__version__}")
+    print(f"CPU   {runtime.active_cpu_isa()}, {torch.get_num_threads()} threads")
+    print(f"CUDA  {obstacle or _describe_gpu()}")
+    print(
+        f"\n{_TOKENS} tokens, {_HEADS} heads of {_DIM}. The error is the worst relative L2 against float64.\n"
+    )
+    print(f"{'op':<17}{'device':<8}{'dtype':<10}{'error':>8}{'limit':>9}{'ms':>9}")
+    failures = sum(_report(check, dtype, devices) for check in _CHECKS for dtype in _LIMITS)
+    print(f"\nFailed checks: {failures}." if failures else "\nAll checks passed.")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
