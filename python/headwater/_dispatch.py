@@ -92,7 +92,8 @@ def require_tensors(op: str, names: Iterable[str], values: Iterable[object], req
     """Refuses what is not a tensor. All but the first ``required`` values may be None."""
     for index, (name, value) in enumerate(zip(names, values, strict=True)):
         if not isinstance(value, Tensor) and (value is not None or index < required):
-            raise TypeError(f"{op}: {name} has type {type(value).__name__}; expected a tensor")
+            came = "is None" if value is None else f"has type {type(value).__name__}"
+            raise TypeError(f"{op}: {name} {came}; expected a tensor")
 
 
 def results(tensors: Iterable[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:

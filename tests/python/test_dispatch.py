@@ -1,0 +1,148 @@
+"""The ops under PyTorch's machinery: the dispatcher, the compiler, checkpointing and changing settings."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from harness.accuracy import assert_accurate, assert_same_bits
+from harness.cases import FP32, FUSED, Case, exact, gate_parameters, make_call
+from harness.paths import DEFAULT_PATHS
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import headwater as hw
+
+pytestmark = pytest.mark.paths(*DEFAULT_PATHS)
+
+FULL = Case(group=2, offsets=(0, 20, 83), layout="vk", **FUSED)
+BARE = Case(initial_state=False, final_state=False)
+CASES = [FULL, BARE, replace(FULL, recompute=True), replace(FULL, backward=False, initial_state=False)]
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps each call of our ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "headwater":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True} | options)
+
+
+def run_gate(device, gate=hw.kda_gate, cumsum=hw.kda_gate_cumsum):
+    torch.manual_seed(0)
+    inputs = [x.to(device).requires_grad_() for x in (torch.randn(2, 9, 3, 8), *gate_parameters(3, 8))]
+    out = gate(*inputs, lower_bound=-5.0)
+    with torch.no_grad():
+        sums = cumsum(*inputs, chunk_size=4)
+    gradients = torch.autograd.grad(out, inputs, out.detach())
+    return {"out": out.detach(), "sums": sums} | dict(enumerate(gradients))
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_mode_sees_the_ops_and_changes_no_bit(case, device):
+    call = make_call(case).to(device)
+    with Recorder() as recorder:
+        results = call.run()
+    seen = [op.name().removeprefix("headwater::") for op, _ in recorder.calls]
+    assert seen == (["kda", "kda_backward"] if case.backward else ["kda"])
+    assert_same_bits(results, call.run())
+
+
+def test_schemas_and_fake_results_match_the_real_ones(device):
+    with Recorder() as recorder:
+        for case in CASES:
+            make_call(case).to(device).run()
+        run_gate(device)
+    assert len({op for op, _ in recorder.calls}) == 5
+    for op, args in recorder.calls:
+        detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
+        torch.library.opcheck(op, detached, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_kda_compiles_to_one_graph(case, device):
+    call = make_call(case).to(device)
+    assert_same_bits(call.run(compiled(hw.kda)), call.run())
+
+
+def test_the_gate_compiles_to_one_graph(device):
+    assert_same_bits(run_gate(device, compiled(hw.kda_gate), compiled(hw.kda_gate_cumsum)), run_gate(device))
+
+
+def test_one_dynamic_graph_serves_every_length(device):
+    kda = compiled(hw.kda, dynamic=True)
+    first, second = (Case(FP32, batch=3, tokens=tokens, **FUSED) for tokens in (83, 150))
+    assert_accurate(make_call(first).to(device).run(kda), exact(first), first.limits)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_accurate(make_call(second).to(device).run(kda), exact(second), second.limits)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:dynamo_pgo", "ignore:`torch.jit.script_method` is deprecated")
+def test_inductor_trains(device):
+    with torch.compiler.config.patch(force_disable_caches=True):
+        results = make_call(FULL).to(device).run(compiled(hw.kda, backend="inductor"))
+    assert_accurate(results, exact(FULL), FULL.limits)
+
+
+def test_meta_tensors_give_shapes_and_dtypes():
+    call = make_call(FULL)
+    real, meta = call.run(), call.to("meta").run()
+    assert {name: (x.shape, x.dtype) for name, x in meta.items()} == {
+        name: (x.shape, x.dtype) for name, x in real.items()
+    }
+
+
+def test_checkpointing_changes_no_bit(device):
+    call = make_call(FULL).to(device)
+    results = call.run(lambda *args, **options: checkpoint(hw.kda, *args, use_reentrant=False, **options))
+    assert_same_bits(results, call.run())
+
+
+@pytest.mark.parametrize("wrap", [lambda op: op, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize("changed", ["forward", "backward"])
+@pytest.mark.parametrize("cuda_path", ["portable", "recurrent"])
+def test_settings_may_change_between_the_passes(cuda_path, changed, wrap, device):
+    call, kda = make_call(FULL).to(device), wrap(hw.kda)
+    other = {"cuda_path": cuda_path, "cpu_isa": "baseline"}
+
+    def forward(*args, **options):
+        with hw.runtime.override(**(other if changed == "forward" else vars(usual))):
+            return kda(*args, **options)
+
+    usual = hw.runtime.settings()
+    call.run(kda)  # A graph compiled for the usual settings must not serve the others.
+    with hw.runtime.override(**(other if changed == "backward" else {})):
+        assert_accurate(call.run(forward), exact(FULL), FULL.limits)
+
+
+def test_an_input_changed_before_the_backward_pass_is_noticed(device):
+    call = make_call(BARE).to(device).map(torch.Tensor.requires_grad_, ["q"])
+    o = call.forward()["o"]
+    call["k"].neg_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        o.sum().backward()
+
+
+def test_an_override_ends_with_its_block():
+    before = hw.runtime.settings()
+    with hw.runtime.override(cpu_isa="baseline"):
+        with hw.runtime.override(cuda_path="recurrent", check=True):
+            assert hw.runtime.settings() == hw.runtime.Settings("recurrent", "baseline", True)
+        assert hw.runtime.settings() == replace(before, cpu_isa="baseline")
+        assert hw.runtime.active_cpu_isa() == "baseline"
+    assert hw.runtime.settings() == before
