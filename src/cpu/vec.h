@@ -38,19 +38,13 @@ HW_INLINE Vec from_bits(Bits x) { return __builtin_bit_cast(Vec, x); }
 
 HW_INLINE Vec splat(float x) { return x - Vec{}; }
 
-HW_INLINE Vec load(const float* from) {
-  Vec x;
-  __builtin_memcpy(&x, from, sizeof x);
-  return x;
-}
+// Not memcpy: GCC sends that through the stack, and after such a store reads every pointer and stride again.
+struct __attribute__((packed)) UnalignedVec {
+  Vec value;
+};
 
-// Through a float type and not memcpy, after which the compiler would read every pointer and stride again.
-HW_INLINE void store(float* to, Vec x) {
-  struct __attribute__((packed)) Unaligned {
-    Vec value;
-  };
-  reinterpret_cast<Unaligned*>(to)->value = x;
-}
+HW_INLINE Vec load(const float* from) { return reinterpret_cast<const UnalignedVec*>(from)->value; }
+HW_INLINE void store(float* to, Vec x) { reinterpret_cast<UnalignedVec*>(to)->value = x; }
 
 // a * b + c. Spelled out, because compilers decline to fuse chains of these when they tune for some
 // processors.
@@ -67,28 +61,54 @@ HW_INLINE Vec fma(Vec a, Vec b, Vec c) {
 HW_INLINE Vec fma(float a, Vec b, Vec c) { return fma(splat(a), b, c); }
 
 // These pass on a NaN in x.
+#if defined(__AVX2__) && !defined(__AVX512F__)  // where GCC would compare and then blend
+HW_INLINE Vec at_least(Vec x, float bound) { return _mm256_max_ps(splat(bound), x); }
+HW_INLINE Vec at_most(Vec x, float bound) { return _mm256_min_ps(splat(bound), x); }
+#else
 HW_INLINE Vec at_least(Vec x, float bound) { return x < bound ? splat(bound) : x; }
 HW_INLINE Vec at_most(Vec x, float bound) { return x > bound ? splat(bound) : x; }
+#endif
+
 HW_INLINE Vec abs(Vec x) { return from_bits(to_bits(x) & 0x7fffffffU); }
 
-// Every second lane of a and then of b, from lane kFirst.
-template <int kFirst, int... kLane>
+// Shuffles are one cheap instruction if they stay inside each quad of lanes, or else move whole quads.
+enum class Grain : std::uint8_t { kLane, kQuad };
+
+// Where a lane of alternate() comes from, counting the lanes of b after those of a.
+template <Grain kGrain>
+consteval int alternate_source(int first, int lane) {
+  const int quad = lane / 4;
+  const int place = lane % 4;
+  if (kGrain == Grain::kQuad) return (2 * quad + first) * 4 + place;
+  return (place / 2) * kLanes + quad * 4 + (place % 2) * 2 + first;
+}
+
+// Every second unit of a and then of b, from unit kFirst. Units are the quads, or the lanes of each quad.
+template <Grain kGrain, int kFirst, int... kLane>
 HW_INLINE Vec alternate(Vec a, Vec b, std::integer_sequence<int, kLane...> /*lanes*/) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+  return __builtin_shufflevector(a, b, alternate_source<kGrain>(kFirst, kLane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{(2 * kLane + kFirst)...});
+  return __builtin_shuffle(a, b, Ints{alternate_source<kGrain>(kFirst, kLane)...});
 #endif
 }
 
-HW_INLINE Vec evens(Vec a, Vec b) { return alternate<0>(a, b, std::make_integer_sequence<int, kLanes>{}); }
-HW_INLINE Vec odds(Vec a, Vec b) { return alternate<1>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+template <Grain kGrain>
+HW_INLINE Vec evens(Vec a, Vec b) {
+  return alternate<kGrain, 0>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+template <Grain kGrain>
+HW_INLINE Vec odds(Vec a, Vec b) {
+  return alternate<kGrain, 1>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
 
 // to[i] = the sum of the lanes of x[i], for a power-of-two count. The vectors share their shuffles, so this
 // is much cheaper than summing each alone. kWidth is the number of lanes that each sum still occupies.
 template <int kCount, int kWidth = kLanes>
 HW_INLINE void store_sums(float* to, const Vec* x) {
   constexpr int kVectors = ceil_div(kCount * kWidth, kLanes);
+  constexpr Grain kGrain = kWidth > kLanes / 4 ? Grain::kLane : Grain::kQuad;
   if constexpr (kWidth == 1) {
     __builtin_memcpy(to, x, kCount * sizeof(float));
   } else {
@@ -96,7 +116,7 @@ HW_INLINE void store_sums(float* to, const Vec* x) {
     HW_UNROLL
     for (int i = 0; i < kVectors; i += 2) {
       const Vec next = x[(i + 1) % kVectors];
-      halved[i / 2] = evens(x[i], next) + odds(x[i], next);
+      halved[i / 2] = evens<kGrain>(x[i], next) + odds<kGrain>(x[i], next);
     }
     store_sums<kCount, kWidth / 2>(to, halved);
   }
@@ -108,18 +128,27 @@ HW_INLINE float sum(Vec x) {
   return total;
 }
 
-HW_INLINE void transpose(Vec (&rows)[kLanes]) {
+// Transposes the kSize x kSize units of rows[0], rows[kStep], rows[2 * kStep] and so on.
+template <Grain kGrain, int kSize, int kStep>
+HW_INLINE void transpose_units(Vec* rows) {
   HW_UNROLL
-  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
-    Vec next[kLanes];
+  for (int round = 0; round < __builtin_ctz(kSize); ++round) {
+    Vec next[kSize];
     HW_UNROLL
-    for (int i = 0; i < kLanes; i += 2) {
-      next[i / 2] = evens(rows[i], rows[i + 1]);
-      next[(i + kLanes) / 2] = odds(rows[i], rows[i + 1]);
+    for (int i = 0; i + 1 < kSize; i += 2) {
+      next[i / 2] = evens<kGrain>(rows[i * kStep], rows[(i + 1) * kStep]);
+      next[(i + kSize) / 2] = odds<kGrain>(rows[i * kStep], rows[(i + 1) * kStep]);
     }
     HW_UNROLL
-    for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+    for (int i = 0; i < kSize; ++i) rows[i * kStep] = next[i];
   }
+}
+
+HW_INLINE void transpose(Vec (&rows)[kLanes]) {
+  HW_UNROLL
+  for (int first = 0; first < kLanes; first += 4) transpose_units<Grain::kLane, 4, 1>(rows + first);
+  HW_UNROLL
+  for (int first = 0; first < 4; ++first) transpose_units<Grain::kQuad, kLanes / 4, 4>(rows + first);
 }
 
 }  // namespace headwater::cpu::HW_ISA

@@ -51,9 +51,10 @@ void contract_values(const Head& head, const Chunk& chunk, Matrix state, const B
   const Matrix u_by_value = scratch.by_value.from(0, 2 * kChunk);
   transpose(scratch.d_reads, scratch.by_value, 2 * kChunk, head.values);
   transpose(chunk.u, u_by_value, kChunk, head.values);
-  multiply({2 * kChunk, kChunk, depth}, scratch.d_reads, u_by_value, scratch.d_pairs);
-  multiply({head.keys, kChunk, depth}, scratch.d_state, u_by_value, scratch.by_key.from(0, 2 * kChunk));
-  multiply({head.keys, 2 * kChunk, depth}, state, scratch.by_value, scratch.by_key);
+  multiply({2 * kChunk, kChunk, depth}, scratch.d_reads, u_by_value, scratch.d_pairs, head.upcoming);
+  multiply({head.keys, kChunk, depth}, scratch.d_state, u_by_value, scratch.by_key.from(0, 2 * kChunk),
+           head.upcoming);
+  multiply({head.keys, 2 * kChunk, depth}, state, scratch.by_value, scratch.by_key, head.upcoming);
   transpose(scratch.by_key, scratch.d_decayed, head.keys, 3 * kChunk);
 
   constexpr int kRows = 8;
@@ -124,7 +125,8 @@ void undo_chunk(const Head& head, const Span& span, const Chunk& chunk, Matrix s
   clear(scratch.d_reads.from(length), kChunk - length, head.values);
 
   float d_beta[kChunk];
-  multiply({kChunk, head.values, head.problem.key_dim}, chunk.writers, scratch.d_state, scratch.dv);
+  multiply({kChunk, head.values, head.problem.key_dim}, chunk.writers, scratch.d_state, scratch.dv,
+           head.upcoming);
   substitute_back(head, chunk, scratch.d_reads, scratch.dv, d_beta);
   contract_values(head, chunk, state, scratch);
   advance(head, chunk, scratch.d_state, scratch.d_state, chunk.readers, scratch.d_reads, 2 * kChunk);
@@ -133,7 +135,7 @@ void undo_chunk(const Head& head, const Span& span, const Chunk& chunk, Matrix s
 }
 
 // Fills scratch.chunks and scratch.states for the `count` chunks of a segment.
-void replay(const Head& head, const Span& segment, int count, Matrix checkpoint,
+void replay(const Head& head, const Span& segment, int count, Matrix checkpoint, const View& d_o,
             const BackwardScratch& scratch) {
   const int keys = head.problem.key_dim;
   copy(checkpoint, scratch.states[0], keys, head.values);
@@ -141,6 +143,12 @@ void replay(const Head& head, const Span& segment, int count, Matrix checkpoint,
   for (int i = 0; i < count; ++i) {
     const Chunk& chunk = scratch.chunks[i];
     prepare(head, part(segment, i, kChunk), chunk);
+    head.upcoming.reset();
+    if (i + 1 < count) {
+      head.prefetch_tokens(part(segment, i + 1, kChunk));
+    } else {
+      head.upcoming.add(head.value_rows(d_o, part(segment, i, kChunk)));
+    }
     solve(head, chunk, scratch.states[i], scratch.d_reads);
     if (i + 1 < count)
       advance(head, chunk, scratch.states[i], scratch.states[i + 1], chunk.writers, chunk.u, kChunk);
@@ -158,10 +166,18 @@ void backward_head(const Problem& problem, const Backward& gradients, std::int64
   for (auto index = ceil_div<std::int64_t>(head.tokens.length, kSegment) - 1; index >= 0; --index) {
     const Span segment = part(head.tokens, index, kSegment);
     const int count = ceil_div(static_cast<int>(segment.length), kChunk);
-    replay(head, segment, count, checkpoints.at(problem, sequence, head_index, index), scratch);
+    replay(head, segment, count, checkpoints.at(problem, sequence, head_index, index), gradients.d_o,
+           scratch);
     for (int i = count - 1; i >= 0; --i) {
-      undo_chunk(head, part(segment, i, kChunk), scratch.chunks[i], scratch.states[i], scratch, gradients,
-                 sums);
+      const Span span = part(segment, i, kChunk);
+      head.upcoming.reset();
+      head.prefetch_gradients(span, gradients);
+      if (i > 0) {
+        head.upcoming.add(head.value_rows(gradients.d_o, part(segment, i - 1, kChunk)));
+      } else if (index > 0) {
+        head.prefetch_tokens(part(head.tokens, (index - 1) * kSegmentChunks, kChunk));
+      }
+      undo_chunk(head, span, scratch.chunks[i], scratch.states[i], scratch, gradients, sums);
     }
   }
   head.write_state(scratch.d_state, gradients.d_initial_state);

@@ -101,23 +101,24 @@ void prepare(const Head& head, const Span& span, const Chunk& chunk) {
 }
 
 void solve_with_output(const Head& head, const Chunk& chunk, Matrix state, Matrix reads) {
-  multiply({2 * kChunk, head.values, head.problem.key_dim}, chunk.readers, state, reads);
+  multiply({2 * kChunk, head.values, head.problem.key_dim}, chunk.readers, state, reads, head.upcoming);
   substitute<true>(head, chunk, reads);
 }
 
 void solve(const Head& head, const Chunk& chunk, Matrix state, Matrix reads) {
-  multiply({kChunk, head.values, head.problem.key_dim}, chunk.readers.from(kChunk), state,
-           reads.from(kChunk));
+  multiply({kChunk, head.values, head.problem.key_dim}, chunk.readers.from(kChunk), state, reads.from(kChunk),
+           head.upcoming);
   substitute<false>(head, chunk, reads);
 }
 
 void advance(const Head& head, const Chunk& chunk, Matrix from, Matrix to, Matrix left, Matrix right,
              int depth) {
   const Matrix gamma = chunk.gamma;
-  gemm({head.keys, head.values, depth}, Transposed{left}, right, [=](int row, int col, Vec update) {
-    const Vec old = load(from[row] + col);
-    store(to[row] + col, fma(gamma(0, row), old, fma(gamma(1, row), old, update)));
-  });
+  gemm({head.keys, head.values, depth}, Transposed{left}, right, head.upcoming,
+       [=](int row, int col, Vec update) {
+         const Vec old = load(from[row] + col);
+         store(to[row] + col, fma(gamma(0, row), old, fma(gamma(1, row), old, update)));
+       });
 }
 
 }  // namespace headwater::delta::cpu::HW_ISA

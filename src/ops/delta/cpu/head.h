@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cpu/gate.h"
+#include "cpu/prefetch.h"
 #include "cpu/vec.h"
 #include "ops/delta/cpu/scratch.h"
 
@@ -30,9 +31,16 @@ struct Head {
   void read_state(const View& view, Matrix state) const;
   void write_state(Matrix state, const View& view) const;
 
+  // The caller's own state, if it is laid out as the kernels need; or else a matrix with no data.
+  Matrix borrow_state(const View& view) const;
+
   // Fills the first span.length rows of q, k, v and beta, activated, and those of `decay` with the log
   // decays.
   void read_tokens(const Span& span, const Chunk& chunk) const;
+
+  // These queue the rows that read_tokens() and write_gradients() will touch.
+  void prefetch_tokens(const Span& span) const;
+  void prefetch_gradients(const Span& span, const Backward& gradients) const;
 
   // The reverse of read_tokens(): takes gradients of the activated values, and overwrites them on the way.
   void write_gradients(const Span& span, const Chunk& chunk, const BackwardScratch& scratch, Matrix d_beta,
@@ -44,6 +52,7 @@ struct Head {
   Span tokens;
   int keys, values;  // padded
   HeadGate gate;
+  mutable Prefetcher upcoming;
 };
 
 HW_INLINE Vec load_beta(const Chunk& chunk, bool per_channel, int token, int col) {

@@ -58,6 +58,11 @@ void Head::write_state(Matrix state, const View& view) const {
   if (view) write(state, state_rows(view, sequence, index, problem.key_dim, problem.value_dim));
 }
 
+Matrix Head::borrow_state(const View& view) const {
+  if (!view || view.stride[3] != 1 || keys != problem.key_dim || values != problem.value_dim) return {};
+  return {view.at<float>(sequence, index, 0), view.stride[2]};
+}
+
 void Head::read_tokens(const Span& span, const Chunk& chunk) const {
   const int rows = static_cast<int>(span.length);
   read(token_rows(problem.q, span, problem.key_head(index), problem.key_dim), chunk.q);
@@ -79,6 +84,21 @@ void Head::read_tokens(const Span& span, const Chunk& chunk) const {
       store(chunk.beta[row] + col, beta_range(problem) * sigmoid(load(chunk.beta[row] + col)));
     }
   }
+}
+
+void Head::prefetch_tokens(const Span& span) const {
+  upcoming.add(token_rows(problem.q, span, problem.key_head(index), problem.key_dim));
+  upcoming.add(token_rows(problem.k, span, problem.key_head(index), problem.key_dim));
+  upcoming.add(key_rows(problem.g, span));
+  upcoming.add(value_rows(problem.v, span));
+}
+
+void Head::prefetch_gradients(const Span& span, const Backward& gradients) const {
+  upcoming.add(key_rows(gradients.dq, span));
+  upcoming.add(key_rows(gradients.dk, span));
+  upcoming.add(key_rows(gradients.dg, span));
+  upcoming.add(value_rows(gradients.dv, span));
+  if (problem.gate.form != GateForm::kNone) upcoming.add(key_rows(problem.g, span));
 }
 
 void Head::write_gradients(const Span& span, const Chunk& chunk, const BackwardScratch& scratch,

@@ -1,0 +1,56 @@
+// Fetches the caller's rows into cache ahead of their use, a few lines at a time from inside the arithmetic.
+//
+// The rows of one head are short and lie a page or more apart, which no hardware prefetcher follows. Asking
+// for them all at once would stall just the same, because a core tracks only a couple of dozen misses.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/matrix.h"
+
+namespace headwater::cpu::HW_ISA {
+
+class Prefetcher {
+ public:
+  // Drops whatever is still queued.
+  HW_INLINE void reset() { slices_ = slice_ = row_ = 0; }
+
+  // Only a hint: scattered elements, and slices that the queue has no room for, are left to miss.
+  HW_INLINE void add(const Slice& slice) {
+    if (slice.rows == 0 || slice.col_stride != 1 || slices_ == kCapacity) return;
+    queue_[slices_++] = slice;
+    // A prefetch that misses the TLB holds up the pipeline. Touching every row now lets the page walks
+    // overlap.
+    for (int row = 0; row < slice.rows; ++row) __builtin_prefetch(slice.at(row, 0), 0, 2);
+  }
+
+  HW_INLINE void fetch(int lines) {
+    for (; lines > 0 && (line_ < row_end_ || start_row()); --lines, line_ += kLineBytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line_), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+    }
+  }
+
+ private:
+  static constexpr int kCapacity = 10;
+  static constexpr std::uintptr_t kLineBytes = 64;
+
+  HW_INLINE bool start_row() {
+    if (slice_ == slices_) return false;
+    const Slice& slice = queue_[slice_];
+    line_ = reinterpret_cast<std::uintptr_t>(slice.at(row_, 0)) & ~(kLineBytes - 1);
+    row_end_ = reinterpret_cast<std::uintptr_t>(slice.at(row_, slice.cols));
+    if (++row_ == slice.rows) {
+      row_ = 0;
+      ++slice_;
+    }
+    return true;
+  }
+
+  Slice queue_[kCapacity];
+  int slices_ = 0;
+  int slice_ = 0, row_ = 0;  // the next row to start
+  std::uintptr_t line_ = 0, row_end_ = 0;
+};
+
+}  // namespace headwater::cpu::HW_ISA
