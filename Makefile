@@ -1,0 +1,65 @@
+# Every target sets up what it needs: Python packages in .venv, and the library in $(BUILD).
+#
+#   make demo     train a small language model and generate from it    ARGS='book.txt --steps 2000'
+#   make test     run the C++ and Python tests                         ARGS='-k packed'
+#   make bench    time the library beside the peers that are installed ARGS='--no-peers kda-prefill'
+#   make lint     run clang-format, clang-tidy, ruff and mypy
+#   make format   apply clang-format and ruff
+
+PYTHON ?= python3
+BUILD ?= build/make
+# The CUDA kernels take minutes to compile, so they are built where there is a GPU, or with CUDA=ON.
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo ON || echo OFF)
+CMAKE_ARGS ?=
+
+bin := $(CURDIR)/.venv/bin
+CMAKE ?= "$(bin)/cmake"
+CTEST ?= "$(bin)/ctest"
+
+cxx_folders := $(wildcard include src bindings tests examples)
+cxx_sources := $(sort $(shell find $(cxx_folders) -name '*.cpp' -o -name '*.cu'))
+cxx_headers := $(sort $(shell find $(cxx_folders) -name '*.h' -o -name '*.cuh'))
+python_sources := python benchmarks examples tools
+
+.PHONY: library demo test bench lint format configure clean
+.NOTPARALLEL:
+
+library: configure
+	$(CMAKE) --build $(BUILD) --target headwater_ffi
+
+demo: library
+	.venv/bin/python -m examples.demo $(ARGS)
+
+test: configure
+	$(CMAKE) --build $(BUILD)
+	$(CTEST) --test-dir $(BUILD) --output-on-failure
+	.venv/bin/python -m pytest -q -rsf -n auto --maxprocesses 12 $(ARGS)
+
+bench: library
+	.venv/bin/python -m benchmarks $(ARGS)
+
+lint: configure
+	@clang-format --dry-run --Werror $(cxx_sources) $(cxx_headers)
+	.venv/bin/ruff format --check $(python_sources) tests
+	.venv/bin/ruff check $(python_sources) tests
+	.venv/bin/mypy $(python_sources)
+	@.venv/bin/python -m tools.tidy $(BUILD) $(cxx_sources)
+
+format: .venv/installed
+	@clang-format -i $(cxx_sources) $(cxx_headers)
+	.venv/bin/ruff check --fix-only $(python_sources) tests
+	.venv/bin/ruff format $(python_sources) tests
+
+configure: .venv/installed
+	$(CMAKE) -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM="$(bin)/ninja" -DPython_EXECUTABLE="$(bin)/python" \
+	  -DHEADWATER_PYTHON=ON -DHEADWATER_CUDA=$(CUDA) $(CMAKE_ARGS)
+
+# The package is linked, not built: `library` puts the compiled part beside its sources.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet 'pip>=23.1'
+	.venv/bin/python -m pip install cmake --editable '.[dev]' -C wheel.cmake=false -C editable.mode=inplace
+	touch $@
+
+clean:
+	rm -rf $(BUILD) python/headwater/libheadwater_ffi.so

@@ -1,0 +1,1 @@
+"""Checks that `make lint` and CI run."""

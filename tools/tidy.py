@@ -1,0 +1,66 @@
+"""Run clang-tidy on C++ and CUDA sources, with the flags of a configured build."""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+Entry = dict[str, str]  # of compile_commands.json
+
+
+def for_clang(entry: Entry, scratch: Path) -> Entry:
+    """Turn an nvcc command into one with which clang parses the same file, kernels included."""
+    if not entry["file"].endswith(".cu"):
+        return entry
+    nvcc, *flags = shlex.split(
+        entry["command"].replace("-isystem ", "-isystem").replace("-isystem=", "-isystem")
+    )
+    toolkit = Path(nvcc).resolve().parents[1]
+    command = [
+        *("clang++", "-std=c++20", "-xcuda", "--cuda-host-only", "-nocudalib", "--cuda-gpu-arch=sm_80"),
+        *(f"--cuda-path={toolkit}", f"-isystem{toolkit}/include/cccl"),
+        # Clang 14 expects the texture API that CUDA 12 removed.
+        *(f"-isystem{scratch}", "-D__CLANG_CUDA_TEXTURE_INTRINSICS_H__"),
+        *(flag for flag in flags if flag.startswith(("-I", "-D", "-isystem"))),
+        entry["file"],
+    ]
+    (scratch / "texture_fetch_functions.h").touch()
+    return entry | {"command": shlex.join(command)}
+
+
+def is_clean(source: Path, database: Path) -> bool:
+    # Warnings are left to the compilers that build the library.
+    command = ["clang-tidy", "--quiet", "--extra-arg=-w", f"-p={database}", str(source)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    print(f"{source}\n{result.stdout}{result.stderr}" if result.returncode else source, flush=True)
+    return result.returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path, help="a folder with compile_commands.json")
+    parser.add_argument("sources", type=Path, nargs="+")
+    parser.add_argument("-j", "--jobs", type=int, default=os.cpu_count())
+    args = parser.parse_args()
+
+    entries: list[Entry] = json.loads((args.build / "compile_commands.json").read_text())
+    sources: list[Path] = args.sources
+    if not any(entry["file"].endswith(".cu") for entry in entries):
+        print("clang-tidy: leaving out the CUDA sources, since this build is for the CPU only")
+        sources = [source for source in sources if "cuda" not in source.parts]
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
+        scratch = Path(folder)
+        (scratch / "compile_commands.json").write_text(json.dumps([for_clang(e, scratch) for e in entries]))
+        failures = list(pool.map(lambda source: is_clean(source, scratch), sources)).count(False)
+    if failures:
+        sys.exit(f"clang-tidy: findings in {failures} of {len(sources)} sources")
+
+
+if __name__ == "__main__":
+    main()
