@@ -8,9 +8,9 @@
 
 PYTHON ?= python3
 BUILD ?= build/make
-# The CUDA kernels take minutes to compile, so they are built where there is a GPU, or with CUDA=ON.
-CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo ON || echo OFF)
-CMAKE_ARGS ?=
+# The CUDA kernels take minutes to compile, so they are built where there is a GPU, or with HEADWATER_CUDA=ON.
+HEADWATER_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo ON || echo OFF)
+CMAKE_FLAGS ?=
 
 bin := $(CURDIR)/.venv/bin
 CMAKE ?= "$(bin)/cmake"
@@ -33,7 +33,7 @@ demo: library
 test: configure
 	$(CMAKE) --build $(BUILD)
 	$(CTEST) --test-dir $(BUILD) --output-on-failure
-	.venv/bin/python -m pytest -q -rsf -n auto --maxprocesses 12 $(ARGS)
+	.venv/bin/python -m pytest -q -n auto --maxprocesses 12 $(ARGS)
 
 bench: library
 	.venv/bin/python -m benchmarks $(ARGS)
@@ -52,7 +52,7 @@ format: .venv/installed
 
 configure: .venv/installed
 	$(CMAKE) -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM="$(bin)/ninja" -DPython_EXECUTABLE="$(bin)/python" \
-	  -DHEADWATER_PYTHON=ON -DHEADWATER_CUDA=$(CUDA) $(CMAKE_ARGS)
+	  -DHEADWATER_PYTHON=ON -DHEADWATER_CUDA=$(HEADWATER_CUDA) $(CMAKE_FLAGS)
 
 # The package is linked, not built: `library` puts the compiled part beside its sources.
 .venv/installed: pyproject.toml

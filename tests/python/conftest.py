@@ -5,6 +5,7 @@ pytest -m "not gpu"       the CPU's share        pytest -m sanitize          for
 """
 
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,12 @@ def pytest_generate_tests(metafunc):
         marks = {"cpu": (), "cuda": pytest.mark.gpu}
         params = [pytest.param(PATHS[name], id=name, marks=marks[PATHS[name].device]) for name in names]
         metafunc.parametrize("path", params)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{reason} ({count} tests)", yellow=True)
 
 
 @pytest.fixture
