@@ -1,0 +1,145 @@
+// The vector math, the lane sums and the GEMM, on each instruction set.
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "cpp/isas.h"
+#include "probes.h"
+
+namespace headwater::testing {
+namespace {
+
+using namespace cpu;
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr double kEpsilon = std::numeric_limits<float>::epsilon();
+
+HW_SUITE_ON_EACH_ISA(Simd);
+
+float call(Function function, float x, int lane = 0) {
+  return HW_DISPATCH(probe_function)(function, x, lane);
+}
+
+// Sweeps [-limit, limit], through all the lanes in turn.
+void expect_close(Function function, double (*exact)(double), float limit) {
+  constexpr int kPoints = 100'000;
+  const int lanes = HW_DISPATCH(probe_lanes)();
+  for (int i = -kPoints; i <= kPoints; ++i) {
+    const float x = limit * static_cast<float>(i) / kPoints;
+    ASSERT_NEAR(call(function, x, (i + kPoints) % lanes) / exact(x), 1.0, 3 * kEpsilon) << "at " << x;
+  }
+}
+
+// Small integers, whose sums and products are exact in any order.
+std::vector<float> integers(int count) {
+  std::mt19937 random(count);
+  std::vector<float> values(count);
+  for (float& value : values) value = static_cast<float>(random() % 65) - 32.0F;
+  return values;
+}
+
+TEST_P(Simd, DispatchPicksTheActiveBuild) {
+  if (GetParam() == CpuIsa::kBaseline) {
+    EXPECT_EQ(HW_DISPATCH(probe_lanes), &baseline::probe_lanes);
+  } else {
+    EXPECT_EQ(HW_DISPATCH(probe_lanes)(), GetParam() == CpuIsa::kAvx2 ? 8 : 16);
+  }
+}
+
+TEST_P(Simd, Exp) {
+  expect_close(
+      Function::kExp, [](double x) { return std::exp(x); }, 87.0F);
+  EXPECT_EQ(call(Function::kExp, 0.0F), 1.0F);
+  for (const float x : {-88.0F, -1e4F, -kInfinity}) EXPECT_EQ(call(Function::kExp, x), 0.0F) << x;
+  for (const float x : {89.0F, 1e4F, kInfinity}) EXPECT_EQ(call(Function::kExp, x), kInfinity) << x;
+}
+
+TEST_P(Simd, SplitExpKeepsTheDigitsOfASlowDecay) {
+  for (const float x : {-1e-12F, -1e-7F, -1e-4F, -0.3F}) {
+    EXPECT_EQ(call(Function::kExpWhole, x), 1.0F) << x;
+    EXPECT_NEAR(call(Function::kExpRest, x) / std::expm1(double{x}), 1.0, 3 * kEpsilon) << x;
+  }
+  for (const float x : {-0.4F, -20.0F, -kInfinity}) {
+    EXPECT_EQ(call(Function::kExpWhole, x), 0.0F) << x;
+    EXPECT_EQ(call(Function::kExpRest, x), call(Function::kExp, x)) << x;
+  }
+}
+
+TEST_P(Simd, Sigmoid) {
+  expect_close(
+      Function::kSigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }, 85.0F);
+  EXPECT_EQ(call(Function::kSigmoid, -kInfinity), 0.0F);
+  EXPECT_EQ(call(Function::kSigmoid, kInfinity), 1.0F);
+}
+
+TEST_P(Simd, SigmoidSlope) {
+  expect_close(
+      Function::kSigmoidSlope, [](double x) { return 1 / (2 + 2 * std::cosh(x)); }, 85.0F);
+  EXPECT_EQ(call(Function::kSigmoidSlope, -kInfinity), 0.0F);
+  EXPECT_EQ(call(Function::kSigmoidSlope, kInfinity), 0.0F);
+}
+
+TEST_P(Simd, Softplus) {
+  expect_close(
+      Function::kSoftplus, [](double x) { return std::log1p(std::exp(x)); }, 85.0F);
+  EXPECT_EQ(call(Function::kSoftplus, -kInfinity), 0.0F);
+  EXPECT_EQ(call(Function::kSoftplus, kInfinity), kInfinity);
+}
+
+TEST_P(Simd, FunctionsPassNanOn) {
+  for (const Function function : {Function::kExp, Function::kExpRest, Function::kSigmoid,
+                                  Function::kSigmoidSlope, Function::kSoftplus}) {
+    EXPECT_TRUE(std::isnan(call(function, std::nanf("")))) << static_cast<int>(function);
+  }
+}
+
+TEST_P(Simd, SumsLanes) {
+  const int lanes = HW_DISPATCH(probe_lanes)();
+  for (const int count : {1, 2, 4, 8, 16}) {
+    const std::vector<float> vectors = integers(count * lanes);
+    std::vector<float> expected(count + kMaxLanes, 0.5F);
+    std::vector<float> sums = expected;
+    for (int i = 0; i < count; ++i) {
+      const auto vector = vectors.begin() + std::ptrdiff_t{i} * lanes;
+      expected[i] = std::accumulate(vector, vector + lanes, 0.0F);
+    }
+    HW_DISPATCH(probe_sums)(vectors.data(), count, sums.data());
+    EXPECT_EQ(sums, expected) << count << " vectors";
+  }
+}
+
+void expect_product(int rows, int cols, int depth, bool transposed) {
+  constexpr int kStride = 131;  // no row is aligned
+  std::vector<float> a = integers(kStride * kStride);
+  std::vector<float> b = integers(kStride * kStride + 1);
+  std::vector<float> expected(a.size(), 0.5F);
+  std::vector<float> c = expected;
+  const Matrix left{a.data(), kStride};
+  const Matrix right{b.data(), kStride};
+  for (int row = 0; row < rows; ++row) {
+    for (int col = 0; col < cols; ++col) {
+      float total = 0.0F;
+      for (int i = 0; i < depth; ++i) total += (transposed ? left(i, row) : left(row, i)) * right(i, col);
+      expected[row * kStride + col] = total;
+    }
+  }
+  const Slice fetched{a.data(), DType::kFloat32, 3, 50, kStride, 1};
+  HW_DISPATCH(probe_multiply)(rows, cols, depth, transposed, left, right, {c.data(), kStride}, fetched);
+  EXPECT_TRUE(c == expected) << rows << " x " << cols << " x " << depth << ", transposed " << transposed;
+}
+
+TEST_P(Simd, Multiplies) {
+  for (const int rows : {16, 32, 80}) {
+    for (const int cols : {16, 32, 48, 128}) {
+      for (const int depth : {0, 1, 7, 16, 129}) {
+        expect_product(rows, cols, depth, false);
+        expect_product(rows, cols, depth, true);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace headwater::testing
