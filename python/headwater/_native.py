@@ -1,6 +1,7 @@
 """The compiled library, and the memory that its calls need."""
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,21 @@ Function = Callable[..., int]
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 _DEVICE_TYPES = ("cpu", "cuda")
 
-_PATH = Path(os.environ.get("HEADWATER_LIBRARY") or Path(__file__).with_name("libheadwater_ffi.so"))
-if not _PATH.exists():
+
+def _library_path() -> str:
+    chosen = os.environ.get("HEADWATER_LIBRARY")
+    # An editable install spreads the package over two directories.
+    beside = (Path(directory, "libheadwater_ffi.so") for directory in sys.modules["headwater"].__path__)
+    candidates = [Path(chosen)] if chosen else list(beside)
+    for path in candidates:
+        if path.is_file():
+            return str(path.resolve())
     raise ImportError(
-        f"headwater: {_PATH} is missing; build it with `pip install .`, or with `cmake -DHEADWATER_PYTHON=ON`"
+        f"headwater: {candidates[0]} is missing; build it: `pip install .` or `cmake -DHEADWATER_PYTHON=ON`"
     )
-_module = tvm_ffi.load_module(str(_PATH))
+
+
+_module = tvm_ffi.load_module(_library_path())
 
 
 def function(name: str) -> Function:
