@@ -1,0 +1,114 @@
+// The recurrence, token by token:
+//
+//   Z = diag(exp g) S       r = v - Z^T k       u = beta r       S = Z + k u^T       o = Z^T q + (q . k) u
+//
+// Taking o from Z lets one pass over the state feed both sums over keys. The state is read once and written
+// once, by the same thread, so it may be updated in place; for decoding, those two transfers are the whole
+// cost.
+#include <cstdint>
+
+#include "ops/delta/cuda/paths.h"
+#include "ops/delta/cuda/recurrent/state.cuh"
+#include "ops/delta/cuda/recurrent/token.cuh"
+
+namespace headwater::delta::cuda::recurrent {
+namespace {
+
+struct Step {
+  float r[kQuad];
+  float o[kQuad];
+};
+
+template <int kKeys>
+HW_DEVICE Step advance(State<kKeys>& s, const Token<kKeys>& token, const Place& place) {
+  float z_k[kQuad] = {};
+  float z_q[kQuad] = {};
+#pragma unroll
+  for (int row = 0; row < s.kRows; row += kQuad) {
+    const auto decay = quad_at(token.decay[place.key + s.key(row)]);
+    const auto k = quad_at(token.k[place.key + s.key(row)]);
+    const auto q = quad_at(token.q[place.key + s.key(row)]);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) {
+        float& z = s.rows[row + i][j];
+        z = decay[i].times(z);
+        z_k[j] = fmaf(z, k[i], z_k[j]);
+        z_q[j] = fmaf(z, q[i], z_q[j]);
+      }
+    }
+  }
+  sum_keys(place, z_k);
+  sum_keys(place, z_q);
+
+  const auto v = quad_at(token.v[place.value - place.slice_begin]);
+  const auto beta = quad_at(token.beta[place.value - place.slice_begin]);
+  Step step;
+  float u[kQuad];
+#pragma unroll
+  for (int j = 0; j < kQuad; ++j) {
+    step.r[j] = v[j] - z_k[j];
+    u[j] = beta[j] * step.r[j];
+    step.o[j] = fmaf(token.q_dot_k, u[j], z_q[j]);
+  }
+
+#pragma unroll
+  for (int row = 0; row < s.kRows; row += kQuad) {
+    const auto k = quad_at(token.k[place.key + s.key(row)]);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) s.rows[row + i][j] = fmaf(k[i], u[j], s.rows[row + i][j]);
+    }
+  }
+  return step;
+}
+
+// Writes o if it is present, and fills the tape if not.
+template <int kKeys>
+__global__ void __launch_bounds__(kScanThreads, scan_occupancy(kKeys))
+    scan_forward(const Problem p, const Scan scan, const View o, const Tape tape) {
+  __shared__ Token<kKeys> tokens[kStage];
+  const Place place(p, scan);
+  State<kKeys> s;
+  s.load(p, place, scan.from);
+
+  const Span span = p.sequences.span(place.sequence);
+  for (std::int64_t position = 0; position < span.length; position += kStage) {
+    const int count = stage_tokens(tokens, p, p.v, place, span, position);
+    if (!place.has_columns) continue;
+    if (!o) s.checkpoint(p, place, span, position, tape.states);
+
+#pragma unroll 1
+    for (int t = 0; t < count; ++t) {
+      const Step step = advance(s, tokens[t], place);
+      if (!place.owns_value()) continue;
+      const std::int64_t token = span.begin + position + t;
+      if (o) {
+        store_float(o, o.offset(span.batch, token, place.head, place.own_value()), place.own(step.o));
+      } else {
+        const std::int64_t row = Tape::row(p, span.batch, token, place.head);
+        tape.r[row * p.value_dim + place.own_value()] = place.own(step.r);
+        if (place.own_value() == 0) tape.scalars[row] = tokens[t].scalars;
+      }
+    }
+  }
+  s.store(p, place, scan.to);
+}
+
+void run(const Problem& problem, const Forward& results, const Tape& tape, cudaStream_t stream) {
+  const auto pick = [](auto keys) { return &scan_forward<keys()>; };
+  launch_scan("the recurrence", problem, Scan::plan(problem, problem.initial_state, results.final_state),
+              stream, pick, results.o, tape);
+}
+
+}  // namespace
+
+void forward(const Problem& problem, const Forward& results, const Execution& execution) {
+  run(problem, results, {}, stream_of(execution));
+}
+
+void record(const Problem& problem, const Tape& tape, cudaStream_t stream) { run(problem, {}, tape, stream); }
+
+}  // namespace headwater::delta::cuda::recurrent

@@ -1,0 +1,110 @@
+// A thread's share of a state: one quad of values, by one quad of keys in every 32. Being made of 4 x 4
+// squares, it moves in 16-byte accesses whichever axis is contiguous. Whatever lies past the head sizes is
+// zero.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/lanes.cuh"
+#include "ops/delta/cuda/recurrent/scan.cuh"
+#include "ops/delta/cuda/recurrent/tape.h"
+
+namespace headwater::delta::cuda::recurrent {
+
+static __device__ const float4 kZeros = {};
+
+template <int kKeys>
+struct State {
+  static constexpr int kRows = kKeys / kKeyLanes;
+
+  float rows[kRows][kQuad] = {};
+
+  // A row's key, counted from the thread's first.
+  static HW_DEVICE constexpr int key(int row) { return row / kQuad * kWarpSize + row % kQuad; }
+
+  // Padding is loaded too, from kZeros. A conditional load would be followed at once by conditional moves
+  // into place, and the next load would wait behind them.
+  HW_DEVICE void load(const Problem& p, const Place& place, const StateView& from) {
+    visit(
+        p, place, from,
+        [](bool exists, const float* at, float& a, float& b, float& c, float& d) {
+          const float4 quad = *(exists ? reinterpret_cast<const float4*>(at) : &kZeros);
+          a = quad.x, b = quad.y, c = quad.z, d = quad.w;
+        },
+        [](const float* at, float& x) { x = *at; });
+  }
+
+  HW_DEVICE void store(const Problem& p, const Place& place, const StateView& to) {
+    visit(
+        p, place, to,
+        [](bool exists, float* at, float a, float b, float c, float d) {
+          if (exists) *reinterpret_cast<float4*>(at) = {a, b, c, d};
+        },
+        [](float* at, float x) { *at = x; });
+  }
+
+  // Keeps the state if `position`, counted from the start of the sequence, is an edge between two chunks.
+  HW_DEVICE void checkpoint(const Problem& p, const Place& place, const Span& span, std::int64_t position,
+                            const Checkpoints& to) const {
+    if (position == 0 || position % kChunk != 0 || place.value >= place.slice_end) return;
+    float4* first = to.keys(p, span.batch, span.begin + position, place.head, place.value) + place.key;
+    const int keys = p.key_dim - place.key;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (key(i) < keys) first[key(i)] = {rows[i][0], rows[i][1], rows[i][2], rows[i][3]};
+    }
+  }
+
+ private:
+  // Quads along the keys pass through a second set of registers, for which 256 keys leave no room.
+  static constexpr int kRowsAtOnce = 16;
+
+  // Pairs each register with its address, through `quad` if the strides allow and through `single` if not.
+  template <int kBegin = 0, typename Quad, typename Single>
+  HW_DEVICE void visit(const Problem& p, const Place& place, const StateView& state, Quad quad,
+                       Single single) {
+    constexpr int kEnd = std::min(kBegin + kRowsAtOnce, kRows);
+    if (!state.view || place.value >= place.slice_end) return;
+    const View& view = state.view;
+    float* first = view.at<float>(place.sequence, place.head, place.key, place.value);
+    const int keys = p.key_dim - place.key;
+    const int values = place.slice_end - place.value;
+
+    if (state.quads == StateView::Quads::kAlongValues) {
+#pragma unroll
+      for (int i = kBegin; i < kEnd; ++i) {
+        quad(key(i) < keys, first + key(i) * view.stride[2], rows[i][0], rows[i][1], rows[i][2], rows[i][3]);
+      }
+    } else if (state.quads == StateView::Quads::kAlongKeys) {
+#pragma unroll
+      for (int i = kBegin; i < kEnd; i += kQuad) {
+#pragma unroll
+        for (int j = 0; j < kQuad; ++j) {
+          quad(key(i) < keys && j < values, first + j * view.stride[3] + key(i), rows[i][j], rows[i + 1][j],
+               rows[i + 2][j], rows[i + 3][j]);
+        }
+      }
+    } else {
+#pragma unroll
+      for (int i = kBegin; i < kEnd; ++i) {
+#pragma unroll
+        for (int j = 0; j < kQuad; ++j) {
+          if (key(i) >= keys || j >= values) continue;
+          single(first + key(i) * view.stride[2] + j * view.stride[3], rows[i][j]);
+        }
+      }
+    }
+    if constexpr (kEnd < kRows) {
+      if (key(kEnd) < keys) visit<kEnd>(p, place, state, quad, single);
+    }
+  }
+};
+
+// Completes a sum over keys, of which each thread has done its own rows.
+HW_DEVICE void sum_keys(const Place& place, float (&x)[kQuad]) {
+#pragma unroll
+  for (int j = 0; j < kQuad; ++j) x[j] = sum_lanes<kKeyLanes>(x[j], place.key_lane_step);
+}
+
+}  // namespace headwater::delta::cuda::recurrent
