@@ -1,0 +1,96 @@
+// 16 x 16 matrices in the registers of one warp, and their product.
+//
+// A lane holds rows lane / 4 and 8 more, and of each the columns 2 (lane % 4), the next, and 8 more than
+// those.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx.cuh"
+
+namespace headwater::cuda {
+
+inline constexpr int kFragmentSize = 16;
+
+// The accumulator, in fp32. Element i is in the lane's row row_slot(i) of 2, and its column column_slot(i)
+// of 4.
+struct Fragment {
+  static constexpr int kElements = 8;
+  float x[kElements] = {};
+
+  static HW_HOST_DEVICE constexpr int row_slot(int i) { return i / 2 % 2; }
+  static HW_HOST_DEVICE constexpr int column_slot(int i) { return i / 4 * 2 + i % 2; }
+  static HW_HOST_DEVICE constexpr int element(int row, int column) {
+    return column / 2 * 4 + 2 * row + column % 2;
+  }
+
+  static HW_DEVICE int row(int i) { return lane_id() / 4 + 8 * row_slot(i); }
+  static HW_DEVICE int column(int i) { return 2 * (lane_id() % 4) + 8 * (i / 4) + i % 2; }
+
+  HW_DEVICE float& operator[](int i) { return x[i]; }
+  HW_DEVICE float operator[](int i) const { return x[i]; }
+};
+
+// The fragment whose element i is f(i).
+template <typename F>
+HW_DEVICE Fragment generate(F f) {
+  Fragment result;
+#pragma unroll
+  for (int i = 0; i < Fragment::kElements; ++i) result[i] = f(i);
+  return result;
+}
+
+// One value for each of a lane's rows, or columns. Both are indexed by a fragment's element.
+struct PerRow {
+  float x[2] = {};
+  HW_DEVICE float operator[](int i) const { return x[Fragment::row_slot(i)]; }
+};
+
+struct alignas(16) PerColumn {
+  float x[4];
+  HW_DEVICE float operator[](int i) const { return x[Fragment::column_slot(i)]; }
+};
+
+template <typename Factor>
+HW_DEVICE Fragment operator*(const Fragment& a, const Factor& b) {
+  return generate([&](int i) { return a[i] * b[i]; });
+}
+
+// One lane of the four that share two rows holds their diagonal elements. The others get nothing of use.
+HW_DEVICE bool holds_diagonal() { return lane_id() % 4 == lane_id() / 8; }
+
+HW_DEVICE PerRow diagonal(const Fragment& a) {
+  const bool odd = lane_id() / 4 % 2 != 0;
+  return {{odd ? a[1] : a[0], odd ? a[7] : a[6]}};
+}
+
+// The operands, in 16 bits. Both are summed along their columns; they differ only in the order of the
+// registers.
+struct Left : Matrices {};
+struct Right : Matrices {};
+
+template <typename T = bf16>
+HW_DEVICE Left narrow(const Fragment& a) {
+  return {{{pack<T>(a[0], a[1]), pack<T>(a[2], a[3]), pack<T>(a[4], a[5]), pack<T>(a[6], a[7])}}};
+}
+
+template <typename T = bf16>
+HW_DEVICE Fragment widen(const Left& a) {
+  return generate([&](int i) { return i % 2 == 0 ? unpack<T>(a.x[i / 2]).x : unpack<T>(a.x[i / 2]).y; });
+}
+
+HW_DEVICE Right as_right(const Left& a) { return {{{a.x[0], a.x[2], a.x[1], a.x[3]}}}; }
+
+HW_DEVICE Left transpose(const Left& a) {
+  return {{{transpose_matrix(a.x[0]), transpose_matrix(a.x[2]), transpose_matrix(a.x[1]),
+            transpose_matrix(a.x[3])}}};
+}
+
+// d += a b^T
+template <typename T = bf16>
+HW_DEVICE void multiply(Fragment& d, const Left& a, const Right& b) {
+  mma<T>(d.x, a.x, b.x);
+  mma<T>(d.x + 4, a.x, b.x + 2);
+}
+
+}  // namespace headwater::cuda

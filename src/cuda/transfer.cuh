@@ -1,0 +1,126 @@
+// Moves between tiles and tensors of any strides. What lies outside the tensor is read as zero and not
+// written.
+#pragma once
+
+#include <cstdint>
+
+#include "core/sequences.h"
+#include "cuda/tile.cuh"
+#include "cuda/token_view.h"
+
+namespace headwater::cuda {
+
+// Some tokens of one head in global memory, a token to a row.
+template <typename E>
+struct Window {
+  E* data;
+  std::int64_t row_stride;
+  std::int64_t column_stride;
+  int rows;
+  int columns;
+  bool vectors;
+
+  HW_DEVICE Window from_row(int row) const {
+    return {data + row * row_stride, row_stride, column_stride, rows - row, columns, vectors};
+  }
+
+  HW_DEVICE Window from_column(int column) const {
+    return {data + column * column_stride, row_stride, column_stride, rows, columns - column, vectors};
+  }
+};
+
+template <typename E = std::uint16_t>
+HW_DEVICE Window<E> window(const TokenView& tensor, const Span& tokens, int head) {
+  const View& view = tensor.view;
+  return {view.at<E>(tokens.batch, tokens.begin, head),
+          view.stride[1],
+          view.stride[3],
+          static_cast<int>(tokens.length),
+          tensor.dim,
+          tensor.vectors};
+}
+
+// An order says which of the window's rows a row of the tile holds.
+struct SameOrder {
+  HW_DEVICE int operator()(int row) const { return row; }
+};
+
+// Calls move(piece of the tile, its address in the window, whether that is inside), shared among kThreads.
+template <int kThreads, int kColumns, typename AnyTile, typename E, typename Order, typename Move>
+HW_DEVICE void for_each_piece(AnyTile& tile, int first_column, const Window<E>& window, Order order,
+                              Move move) {
+  constexpr int kPieces = kColumns / AnyTile::kPieceSize;
+  constexpr int kRowsAtOnce = kThreads / kPieces;
+  static_assert(AnyTile::kRows % kRowsAtOnce == 0);
+  const unsigned thread = threadIdx.x % kThreads;
+  const int column = thread % kPieces * AnyTile::kPieceSize;
+#pragma unroll
+  for (int first_row = 0; first_row < AnyTile::kRows; first_row += kRowsAtOnce) {
+    const int row = first_row + thread / kPieces;
+    move(tile.piece(first_row, first_column / AnyTile::kPieceSize, thread / kPieces, thread % kPieces),
+         window.data + column + order(row) * window.row_stride,
+         order(row) < window.rows && column < window.columns);
+  }
+}
+
+// The same by single elements, for a window that does not allow 16-byte accesses.
+template <int kThreads, int kColumns, typename AnyTile, typename E, typename Order, typename Move>
+HW_DEVICE void for_each_element(AnyTile& tile, int first_column, const Window<E>& window, Order order,
+                                Move move) {
+#pragma unroll 1
+  for (unsigned i = threadIdx.x % kThreads; i < AnyTile::kRows * kColumns; i += kThreads) {
+    const int row = i / kColumns;
+    const int column = i % kColumns;
+    move(tile.at(row, first_column + column),
+         window.data + order(row) * window.row_stride + column * window.column_stride,
+         order(row) < window.rows && column < window.columns);
+  }
+}
+
+// The tile is ready after wait_for_copies() and a barrier among the kThreads threads.
+template <int kThreads, typename AnyTile, typename E, typename Order = SameOrder>
+HW_DEVICE void fetch(AnyTile& tile, const Window<E>& from, Order order = {}) {
+  if (from.vectors) {
+    for_each_piece<kThreads, AnyTile::kColumns>(
+        tile, 0, from, order,
+        [](uint4& piece, const E* source, bool inside) { copy_async(&piece, source, inside); });
+  } else {
+    for_each_element<kThreads, AnyTile::kColumns>(
+        tile, 0, from, order,
+        [](E& element, const E* source, bool inside) { element = inside ? *source : E{}; });
+  }
+}
+
+// One warp writes the 16 columns of the tile from `column` on to the window's first.
+template <typename AnyTile, typename E, typename Order = SameOrder>
+HW_DEVICE void write_back(const AnyTile& tile, int column, const Window<E>& to, Order order = {}) {
+  if (to.vectors) {
+    for_each_piece<kWarpSize, kFragmentSize>(tile, column, to, order,
+                                             [](const uint4& piece, E* target, bool inside) {
+                                               if (inside) *reinterpret_cast<uint4*>(target) = piece;
+                                             });
+  } else {
+    for_each_element<kWarpSize, kFragmentSize>(tile, column, to, order,
+                                               [](const E& element, E* target, bool inside) {
+                                                 if (inside) *target = element;
+                                               });
+  }
+}
+
+// Asks for up to kThreads / 2 tokens to be brought into L2, from `column` for at most `columns`.
+template <int kThreads>
+HW_DEVICE void prefetch(const TokenView& tensor, const Span& tokens, int head, int column = 0,
+                        int columns = kMaxHeadDim) {
+  constexpr int kLine = 128;
+  const int row = threadIdx.x % kThreads / 2;
+  if (!tensor.vectors || row >= tokens.length) return;
+  const int size = size_of(tensor.view.dtype);
+  const char* first = static_cast<const char*>(tensor.view.data) +
+                      (tensor.view.offset(tokens.batch, tokens.begin + row, head) + column) * size;
+  const int bytes = min(columns, tensor.dim - column) * size;
+#pragma unroll 1
+  for (int offset = threadIdx.x % 2 * kLine; offset < bytes; offset += 2 * kLine)
+    prefetch_line(first + offset);
+}
+
+}  // namespace headwater::cuda

@@ -1,0 +1,80 @@
+#include "cuda/gpu_test.cuh"
+#include "ops/delta/cuda/chunked/solve.cuh"
+
+namespace headwater::cuda {
+namespace {
+
+using Fragments = GpuTest;
+using Square = HalfTile<16, 16>;
+
+// a b^T twice over, once with b from registers, and then a b.
+template <typename T>
+__global__ void multiply_squares(TokenView a, TokenView b, float* by_transposed, float* plain,
+                                 float* on_diagonal) {
+  auto& tiles = shared_memory<Square[2]>();
+  fill<kWarpSize>(tiles[0], a);
+  fill<kWarpSize>(tiles[1], b);
+  const Left left = load<Left>(tiles[0]);
+  Fragment first, second;
+  multiply<T>(first, left, load<Right>(tiles[1]));
+  multiply<T>(first, narrow<T>(widen<T>(left)), as_right(load<Left>(tiles[1])));
+  multiply<T>(second, left, load_transposed<Right>(tiles[1]));
+  spill(first, by_transposed);
+  spill(second, plain);
+  if (holds_diagonal()) {
+    for (int r = 0; r < 2; ++r) on_diagonal[Fragment::row(2 * r)] = diagonal(second).x[r];
+  }
+}
+
+template <typename T>
+void expect_products() {
+  const auto a = Matrix<T>::random(16, 16), b = Matrix<T>::random(16, 16);
+  const Matrix<float> by_transposed(16, 16), plain(16, 16), on_diagonal(1, 16);
+  run(multiply_squares<T>, kWarpSize, a.tokens(), b.tokens(), by_transposed.data(), plain.data(),
+      on_diagonal.data());
+  expect_elements(by_transposed,
+                  [&](int i, int j) { return 2 * sum_of(16, [&](int n) { return a(i, n) * b(j, n); }); });
+  expect_elements(plain, [&](int i, int j) { return sum_of(16, [&](int n) { return a(i, n) * b(n, j); }); });
+  expect_elements(on_diagonal, [&](int, int j) { return plain(j, j); });
+}
+
+TEST_F(Fragments, MultiplyInBFloat16) { expect_products<bf16>(); }
+TEST_F(Fragments, MultiplyInFloat16) { expect_products<fp16>(); }
+
+__global__ void clamp_specials(float* to) {
+  to[0] = max_or_nan(opaque(-INFINITY), -128.0F);
+  to[1] = max_or_nan(opaque(NAN), -128.0F);
+}
+
+TEST_F(Fragments, ClampKeepsNaN) {
+  const Matrix<float> to(1, 2, 0.0F);
+  run(clamp_specials, 1, to.data());
+  EXPECT_EQ(to(0, 0), -128.0F);
+  EXPECT_TRUE(std::isnan(to(0, 1)));
+}
+
+// Equal keys with beta 1: L is all ones below the diagonal, and its powers reach 3432.
+__global__ void solve_for_equal_keys(TokenView to) {
+  using delta::cuda::chunked::System;
+  struct Shared {
+    System system;
+    HalfTile<32, 16> solved;
+  };
+  auto& shared = shared_memory<Shared>();
+  const Fragment minus_l =
+      generate([](int i) { return Fragment::column(i) < Fragment::row(i) ? -1.0F : 0.0F; });
+  const Fragment m = generate(
+      [](int i) { return Fragment::column(i) <= Fragment::row(i) ? 1.0F + Fragment::row(i) : 0.0F; });
+  delta::cuda::chunked::solve(minus_l, m, shared.system, shared.solved);
+  __syncwarp();
+  write_back(shared.solved, 0, window(to, {0, 0, 32}, 0));
+}
+
+TEST_F(Fragments, SolveIsExactForEqualKeys) {
+  const Matrix<bf16> to(32, 16);
+  run(solve_for_equal_keys, kWarpSize, to.tokens());
+  expect_elements(to, [](int i, int j) { return i < 16 ? -(i == j + 1) : (i - 16 == j) * (1 + j); });
+}
+
+}  // namespace
+}  // namespace headwater::cuda
