@@ -1,0 +1,57 @@
+// Decays within a chunk, as base-2 logarithms. G[t] is their sum up to and including token t.
+//
+// Token i sees token j < i through 2^(G[i] - G[j]), which must become a factor of i times a factor of j
+// before tensor cores can use it. While the decay is mild, 2^G[i] times 2^-G[j] does. Otherwise the pairs are
+// split among the levels of a binary tree, where no factor exceeds 1: at the level with halves of h tokens, i
+// lies in a right half and j in the left half beside it, and both factors are measured from that left half's
+// last token.
+#pragma once
+
+#include "cuda/activations.cuh"
+#include "cuda/fragment.cuh"
+#include "ops/delta/cuda/chunked/params.h"
+
+namespace headwater::delta::cuda::chunked {
+
+using namespace headwater::cuda;
+
+// A decay this steep is zero in fp32. Stopping here keeps differences of G finite and precise.
+inline constexpr float kSteepest = -128.0F;
+
+// The steepest whole chunk that counts as mild. It leaves 2^47 of headroom for the size of a key.
+inline constexpr float kMildest = -80.0F;
+
+HW_HOST_DEVICE constexpr int tree_anchor(int token, int half) { return (token & ~(2 * half - 1)) + half - 1; }
+
+HW_DEVICE bool meet_at_level(int i, int j, int half) { return (i ^ j) >= half && (i ^ j) < 2 * half; }
+
+// Calls f with the form as a constant, so that an unrolled loop in it holds no branch.
+template <typename F>
+HW_DEVICE void with_gate_form(GateForm form, F f) {
+  if (form == GateForm::kSoftplus) {
+    f(GateForm::kSoftplus);
+  } else if (form == GateForm::kBounded) {
+    f(GateForm::kBounded);
+  } else {
+    f(GateForm::kNone);
+  }
+}
+
+// A head's gate parameters, in shared memory.
+template <int kChannels>
+struct GateTable {
+  float bias[kChannels];
+  float rate;
+
+  // By the whole block, with a barrier before the first use.
+  HW_DEVICE void fill(const Problem& problem, int head) {
+    for (int channel = threadIdx.x; channel < kChannels; channel += blockDim.x) {
+      bias[channel] = channel < problem.key_dim ? GateChannel::load(problem.gate, head, channel).bias : 0.0F;
+    }
+    if (threadIdx.x == 0) rate = GateChannel::load_rate(problem.gate, head);
+  }
+
+  HW_DEVICE GateChannel operator[](int channel) const { return {rate, bias[channel]}; }
+};
+
+}  // namespace headwater::delta::cuda::chunked
