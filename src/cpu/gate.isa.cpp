@@ -14,7 +14,7 @@ HW_INLINE Vec weigh(Vec weight, Vec x) { return weight == 0.0F ? Vec{} : weight 
 HeadGate::HeadGate(const GateParams& params, int head, int first, int channels)
     : form_(params.form), bound_(params.lower_bound), first_(first), channels_(channels) {
   if (params.a_log) {
-    float a_log[kMaxLanes];
+    float a_log[kMaxLanes] = {};
     read(token_rows(params.a_log, {0, 0, 1}, head, 1), {a_log, 0});
     // A finite, non-zero rate cannot meet the other factor as 0 * inf.
     rate_ = exp(at_most(at_least(splat(a_log[0]), -87.0F), 88.0F))[0];

@@ -27,7 +27,7 @@ class Prefetcher {
 
   HW_INLINE void fetch(int lines) {
     for (; lines > 0 && (line_ < row_end_ || start_row()); --lines, line_ += kLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line_), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+      __builtin_prefetch(reinterpret_cast<const void*>(line_), 0, 2);
     }
   }
 

@@ -32,7 +32,7 @@ struct Format {
 
   float widen(int code) const {
     auto bits = static_cast<std::uint16_t>(code);
-    float row[kMaxLanes];
+    float row[kMaxLanes] = {};
     HW_DISPATCH(read)({&bits, dtype, 1, 1, 0, 1}, {row, 0});
     return row[0];
   }

@@ -113,7 +113,7 @@ double root_mean_square(const auto& x) {
 
 double relative_error(const Floats& got, const Values& exact, double floor = 0.0) {
   Values difference(exact.size());
-  std::ranges::transform(got, exact, difference.begin(), std::minus<double>());
+  std::ranges::transform(got, exact, difference.begin(), std::minus<>());
   return root_mean_square(difference) / std::max(root_mean_square(exact), floor);
 }
 

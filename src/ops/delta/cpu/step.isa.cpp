@@ -29,6 +29,7 @@ void read_pass(const Head& head, Matrix readers, Matrix state, float* by_q, floa
   clear({by_q, 0}, 1, values);
   clear({by_k, 0}, 1, values);
   for (int first = 0; first < head.keys; first += kRows) {
+    const int ahead = first + 2 * kRows < head.keys ? first + 2 * kRows : first;
     Vec q[kRows];
     Vec k[kRows];
     HW_UNROLL
@@ -41,6 +42,7 @@ void read_pass(const Head& head, Matrix readers, Matrix state, float* by_q, floa
       Vec k_sum = load(by_k + col);
       HW_UNROLL
       for (int i = 0; i < kRows; ++i) {
+        __builtin_prefetch(state[ahead + i] + col);
         const Vec row = load(state[first + i] + col);
         q_sum = fma(q[i], row, q_sum);
         k_sum = fma(k[i], row, k_sum);
