@@ -16,7 +16,7 @@ bin := $(CURDIR)/.venv/bin
 CMAKE ?= "$(bin)/cmake"
 CTEST ?= "$(bin)/ctest"
 
-cxx_folders := $(wildcard include src bindings tests examples)
+cxx_folders := $(wildcard include src bindings tests examples tools)
 cxx_sources := $(sort $(shell find $(cxx_folders) -name '*.cpp' -o -name '*.cu'))
 cxx_headers := $(sort $(shell find $(cxx_folders) -name '*.h' -o -name '*.cuh'))
 python_sources := python benchmarks examples tools

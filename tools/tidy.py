@@ -12,8 +12,10 @@ from pathlib import Path
 
 Entry = dict[str, str]  # of compile_commands.json
 
+_CUDA_SHIM = Path(__file__).resolve().with_name("clang_cuda")
 
-def for_clang(entry: Entry, scratch: Path) -> Entry:
+
+def for_clang(entry: Entry) -> Entry:
     """Turn an nvcc command into one with which clang parses the same file, kernels included."""
     if not entry["file"].endswith(".cu"):
         return entry
@@ -25,11 +27,10 @@ def for_clang(entry: Entry, scratch: Path) -> Entry:
         *("clang++", "-std=c++20", "-xcuda", "--cuda-host-only", "-nocudalib", "--cuda-gpu-arch=sm_80"),
         *(f"--cuda-path={toolkit}", f"-isystem{toolkit}/include/cccl"),
         # Clang 14 expects the texture API that CUDA 12 removed.
-        *(f"-isystem{scratch}", "-D__CLANG_CUDA_TEXTURE_INTRINSICS_H__"),
+        *(f"-isystem{_CUDA_SHIM}", "-D__CLANG_CUDA_TEXTURE_INTRINSICS_H__"),
         *(flag for flag in flags if flag.startswith(("-I", "-D", "-isystem"))),
         entry["file"],
     ]
-    (scratch / "texture_fetch_functions.h").touch()
     return entry | {"command": shlex.join(command)}
 
 
@@ -55,9 +56,9 @@ def main() -> None:
         sources = [source for source in sources if "cuda" not in source.parts]
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
-        scratch = Path(folder)
-        (scratch / "compile_commands.json").write_text(json.dumps([for_clang(e, scratch) for e in entries]))
-        failures = list(pool.map(lambda source: is_clean(source, scratch), sources)).count(False)
+        database = Path(folder)
+        (database / "compile_commands.json").write_text(json.dumps([for_clang(entry) for entry in entries]))
+        failures = list(pool.map(lambda source: is_clean(source, database), sources)).count(False)
     if failures:
         sys.exit(f"clang-tidy: findings in {failures} of {len(sources)} sources")
 
