@@ -95,7 +95,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     has_gpu = hw.runtime.built_with_cuda() and torch.cuda.is_available()
     parser = argparse.ArgumentParser("python -m examples.demo", description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's own help text")
-    parser.add_argument("--steps", type=int, default=700, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=600, help="default: %(default)s")
     parser.add_argument("--prompt", help="default: the start of the text")
     parser.add_argument("--generate", type=int, default=400, metavar="BYTES", help="default: %(default)s")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if has_gpu else "cpu")
