@@ -20,6 +20,8 @@ foreach(source IN LISTS cpp_tests)
   headwater_add_test(${name} ${source})
 endforeach()
 
+add_subdirectory(tests/cpp/simd)
+
 file(GLOB cuda_tests CONFIGURE_DEPENDS tests/cuda/*.cu tests/cuda/*.cpp)
 if(HEADWATER_HAS_CUDA AND cuda_tests)
   headwater_add_test(headwater_cuda_tests ${cuda_tests})

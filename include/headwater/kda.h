@@ -16,8 +16,8 @@
 
 namespace headwater {
 
-// q, k and v share one of fp32, fp16 and bf16; g and beta may each have any of the three. K and V are 1 to 256.
-// Value head j uses key head j / (HV / H).
+// q, k and v share one of fp32, fp16 and bf16; g and beta may each have any of the three. K and V are 1 to
+// 256. Value head j uses key head j / (HV / H).
 struct KdaInputs {
   Tensor q;     // [B, T, H, K]
   Tensor k;     // [B, T, H, K]
@@ -36,8 +36,8 @@ struct KdaOptions : RecurrenceOptions {
 struct KdaOutputs {
   MutableTensor o;                           // [B, T, HV, V], in v's dtype
   std::optional<MutableTensor> final_state;  // fp32; may be the very same view as the initial state
-  // Optional: kda_saved_bytes() of memory for intermediates that spare the backward pass one scan. The contents
-  // are private, and good only for a backward call with the same inputs, options and library.
+  // Optional: kda_saved_bytes() of memory for intermediates that spare the backward pass one scan. The
+  // contents are private, and good only for a backward call with the same inputs, options and library.
   Buffer saved;
 };
 
@@ -63,7 +63,8 @@ std::size_t kda_backward_workspace_bytes(const KdaInputs& inputs, const KdaOptio
 void kda_forward(const KdaInputs& inputs, const KdaOptions& options, const KdaOutputs& outputs,
                  const Execution& execution);
 
-void kda_backward(const KdaInputs& inputs, const KdaOptions& options, const KdaOutputGradients& output_gradients,
-                  const KdaGradients& gradients, const Execution& execution);
+void kda_backward(const KdaInputs& inputs, const KdaOptions& options,
+                  const KdaOutputGradients& output_gradients, const KdaGradients& gradients,
+                  const Execution& execution);
 
 }  // namespace headwater

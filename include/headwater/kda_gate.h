@@ -13,7 +13,8 @@
 
 namespace headwater {
 
-void kda_gate_forward(const Tensor& raw, const Gate& gate, const MutableTensor& out, const Execution& execution);
+void kda_gate_forward(const Tensor& raw, const Gate& gate, const MutableTensor& out,
+                      const Execution& execution);
 
 std::size_t kda_gate_backward_workspace_bytes(const Tensor& raw, const Gate& gate);
 
@@ -29,7 +30,7 @@ struct CumsumOptions {
 };
 
 // The gate, then an inclusive sum along time that restarts at each chunk. raw is [B, T, H, K].
-void kda_gate_cumsum(const Tensor& raw, const Gate& gate, const CumsumOptions& options, const MutableTensor& out,
-                     const Execution& execution);
+void kda_gate_cumsum(const Tensor& raw, const Gate& gate, const CumsumOptions& options,
+                     const MutableTensor& out, const Execution& execution);
 
 }  // namespace headwater

@@ -23,8 +23,8 @@ struct Device {
 
 inline constexpr int kMaxRank = 6;
 
-// Strides count elements. An input may have any strides, zero included; no two elements of an output may share
-// an address.
+// Strides count elements. An input may have any strides, zero included; no two elements of an output may
+// share an address.
 template <typename Void>
 struct BasicTensor {
   Void* data = nullptr;
@@ -50,8 +50,8 @@ struct BasicTensor {
 
   // A result can be passed on as an input.
   template <typename ConstVoid>
-  requires(std::is_same_v<ConstVoid, const void> && !std::is_const_v<Void>)
-  operator BasicTensor<ConstVoid>() const {  // NOLINT(google-explicit-constructor)
+  requires(std::is_same_v<ConstVoid, const void> && !std::is_const_v<Void>) operator BasicTensor<ConstVoid>()
+      const {  // NOLINT(google-explicit-constructor)
     return {data, dtype, device, rank, shape, strides};
   }
 };

@@ -13,7 +13,8 @@ enum class GateForm : std::uint8_t {
   kBounded,   // lower_bound * sigmoid(exp(a_log) * (raw + dt_bias))
 };
 
-// The parameters and their gradients are indexed (0, 0, head, dim). Each may be absent and has any float dtype.
+// The parameters and their gradients are indexed (0, 0, head, dim). Each may be absent and has any float
+// dtype.
 struct GateParams {
   GateForm form = GateForm::kNone;
   float lower_bound = 0.0F;

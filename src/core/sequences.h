@@ -43,8 +43,8 @@ struct Sequences {
     return {0, begin, end > begin ? end - begin : 0};
   }
 
-  // Blocks are numbered without a prefix sum over the sequences, so that no launch depends on the lengths. The
-  // price is at most one unused number per packed sequence.
+  // Blocks are numbered without a prefix sum over the sequences, so that no launch depends on the lengths.
+  // The price is at most one unused number per packed sequence.
   HW_HOST_DEVICE std::int64_t block_capacity(std::int64_t size) const {
     return packed() ? tokens / size + count : count * ceil_div(tokens, size);
   }

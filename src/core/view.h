@@ -35,7 +35,8 @@ struct View {
 
   HW_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
-  HW_HOST_DEVICE std::int64_t offset(std::int64_t i, std::int64_t j, std::int64_t k, std::int64_t l = 0) const {
+  HW_HOST_DEVICE std::int64_t offset(std::int64_t i, std::int64_t j, std::int64_t k,
+                                     std::int64_t l = 0) const {
     return i * stride[0] + j * stride[1] + k * stride[2] + l * stride[3];
   }
 

@@ -64,6 +64,14 @@ HW_DEVICE PerRow diagonal(const Fragment& a) {
   return {{odd ? a[1] : a[0], odd ? a[7] : a[6]}};
 }
 
+// Gives element t of a diagonal to lanes t and t + 16.
+HW_DEVICE float spread_diagonal(const PerRow& diagonal) {
+  const int holder = lane_id() % 8 * 4 + lane_id() % 8 / 2;
+  const float upper = __shfl_sync(kAllLanes, diagonal.x[0], holder);
+  const float lower = __shfl_sync(kAllLanes, diagonal.x[1], holder);
+  return lane_id() % 16 < 8 ? upper : lower;
+}
+
 // The operands, in 16 bits. Both are summed along their columns; they differ only in the order of the
 // registers.
 struct Left : Matrices {};

@@ -100,6 +100,14 @@ HW_DEVICE float opaque(float x) {
   return x;
 }
 
+// threadIdx.x, read anew. What is computed from it stays where it is used, and is not lifted out of a long
+// loop into registers that the loop cannot spare.
+HW_DEVICE unsigned fresh_thread_id() {
+  unsigned id;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  return id;
+}
+
 // Unlike fmaxf, it lets a NaN through.
 HW_DEVICE float max_or_nan(float a, float b) {
   float result;

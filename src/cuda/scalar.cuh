@@ -55,7 +55,8 @@ HW_DEVICE void store_float(const View& view, std::int64_t offset, float value) {
   if (view.dtype == DType::kFloat32) {
     static_cast<float*>(view.data)[offset] = value;
   } else {
-    const std::uint32_t bits = view.dtype == DType::kBFloat16 ? pack<bf16>(value, 0.0F) : pack<fp16>(value, 0.0F);
+    const std::uint32_t bits =
+        view.dtype == DType::kBFloat16 ? pack<bf16>(value, 0.0F) : pack<fp16>(value, 0.0F);
     static_cast<std::uint16_t*>(view.data)[offset] = static_cast<std::uint16_t>(bits);
   }
 }

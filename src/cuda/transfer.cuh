@@ -20,6 +20,9 @@ struct Window {
   int columns;
   bool vectors;
 
+  // For a window that has them, to let the compiler know.
+  HW_DEVICE Window known_vectors() const { return {data, row_stride, 1, rows, columns, true}; }
+
   HW_DEVICE Window from_row(int row) const {
     return {data + row * row_stride, row_stride, column_stride, rows - row, columns, vectors};
   }
@@ -52,7 +55,7 @@ HW_DEVICE void for_each_piece(AnyTile& tile, int first_column, const Window<E>& 
   constexpr int kPieces = kColumns / AnyTile::kPieceSize;
   constexpr int kRowsAtOnce = kThreads / kPieces;
   static_assert(AnyTile::kRows % kRowsAtOnce == 0);
-  const unsigned thread = threadIdx.x % kThreads;
+  const unsigned thread = fresh_thread_id() % kThreads;
   const int column = thread % kPieces * AnyTile::kPieceSize;
 #pragma unroll
   for (int first_row = 0; first_row < AnyTile::kRows; first_row += kRowsAtOnce) {

@@ -21,15 +21,13 @@ __global__ void multiply_squares(TokenView a, TokenView b, float* by_transposed,
   multiply<T>(second, left, load_transposed<Right>(tiles[1]));
   spill(first, by_transposed);
   spill(second, plain);
-  if (holds_diagonal()) {
-    for (int r = 0; r < 2; ++r) on_diagonal[Fragment::row(2 * r)] = diagonal(second).x[r];
-  }
+  on_diagonal[lane_id()] = spread_diagonal(holds_diagonal() ? diagonal(second) : PerRow{});
 }
 
 template <typename T>
 void expect_products() {
   const auto a = Matrix<T>::random(16, 16), b = Matrix<T>::random(16, 16);
-  const Matrix<float> by_transposed(16, 16), plain(16, 16), on_diagonal(1, 16);
+  const Matrix<float> by_transposed(16, 16), plain(16, 16), on_diagonal(2, 16);
   run(multiply_squares<T>, kWarpSize, a.tokens(), b.tokens(), by_transposed.data(), plain.data(),
       on_diagonal.data());
   expect_elements(by_transposed,
@@ -40,6 +38,33 @@ void expect_products() {
 
 TEST_F(Fragments, MultiplyInBFloat16) { expect_products<bf16>(); }
 TEST_F(Fragments, MultiplyInFloat16) { expect_products<fp16>(); }
+
+// Whole numbers of 12 bits, which bf16 cannot hold, times ones of 4.
+__global__ void multiply_split(const float* a, const float* b, float* to) {
+  auto& tile = shared_memory<Split<Square>>();
+  const auto read = [](const float* x) {
+    return generate([&](int i) { return x[16 * Fragment::row(i) + Fragment::column(i)]; });
+  };
+  const auto large = [&](const float* x) { return generate([&](int i) { return 257.0F * read(x)[i]; }); };
+  Fragment product;
+  store(Fine::round(large(b)), tile);
+  __syncwarp();
+  multiply(product, narrow(read(a)), load<Right>(tile));
+  __syncwarp();
+  store(Fine::round(read(b)), tile);
+  __syncwarp();
+  multiply(product, Fine::round(large(a)), load_transposed<Right>(tile));
+  spill(product, to);
+}
+
+TEST_F(Fragments, SplitOperandsKeepSixteenBits) {
+  const auto a = Matrix<float>::random(16, 16), b = Matrix<float>::random(16, 16);
+  const Matrix<float> to(16, 16);
+  run(multiply_split, kWarpSize, a.data(), b.data(), to.data());
+  expect_elements(to, [&](int i, int j) {
+    return 257 * sum_of(16, [&](int n) { return a(i, n) * (b(j, n) + b(n, j)); });
+  });
+}
 
 __global__ void clamp_specials(float* to) {
   to[0] = max_or_nan(opaque(-INFINITY), -128.0F);
@@ -55,19 +80,14 @@ TEST_F(Fragments, ClampKeepsNaN) {
 
 // Equal keys with beta 1: L is all ones below the diagonal, and its powers reach 3432.
 __global__ void solve_for_equal_keys(TokenView to) {
-  using delta::cuda::chunked::System;
-  struct Shared {
-    System system;
-    HalfTile<32, 16> solved;
-  };
-  auto& shared = shared_memory<Shared>();
+  auto& solver = shared_memory<delta::cuda::chunked::Solver>();
   const Fragment minus_l =
       generate([](int i) { return Fragment::column(i) < Fragment::row(i) ? -1.0F : 0.0F; });
   const Fragment m = generate(
       [](int i) { return Fragment::column(i) <= Fragment::row(i) ? 1.0F + Fragment::row(i) : 0.0F; });
-  delta::cuda::chunked::solve(minus_l, m, shared.system, shared.solved);
+  delta::cuda::chunked::solve(minus_l, m, false, solver);
   __syncwarp();
-  write_back(shared.solved, 0, window(to, {0, 0, 32}, 0));
+  write_back(solver.solved.high, 0, window(to, {0, 0, 32}, 0));
 }
 
 TEST_F(Fragments, SolveIsExactForEqualKeys) {

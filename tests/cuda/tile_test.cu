@@ -1,6 +1,7 @@
 #include <set>
 
 #include "cuda/gpu_test.cuh"
+#include "cuda/piece.cuh"
 
 namespace headwater::cuda {
 namespace {
@@ -48,7 +49,8 @@ __global__ void fetch_reversed(TokenView from, int rows, E* to) {
 
 TEST_F(Tiles, FetchReordersRowsAndPadsWithZeros) {
   const auto from = Matrix<float>::random(32, 128);
-  for (const auto& [dim, step] : {std::pair{40, 1}, {37, 1}, {64, 2}}) {
+  for (const int dim : {40, 37, 64}) {
+    const int step = dim == 64 ? 2 : 1;
     const Matrix<float> to(32, 64);
     EXPECT_EQ(from.tokens(dim, step).vectors, dim == 40);
     run(fetch_reversed<float>, kWarpSize, from.tokens(dim, step), 27, to.data());
@@ -68,6 +70,23 @@ TEST_F(Tiles, WriteBackStaysInsideTheWindow) {
     const Matrix<bf16> to(32, 24, 99.0F);
     run(copy_columns, kWarpSize, from.tokens(), to.tokens(dim), 21);
     expect_elements(to, [&](int i, int j) { return i < 21 && j < dim ? from(i, 32 + j) : 99.0F; });
+  }
+}
+
+__global__ void double_pieces(TokenView from, TokenView to, int rows) {
+  const auto own = [&](const TokenView& tensor) {
+    return window(tensor, {0, 0, rows}, 0).from_row(lane_id() / 2).from_column(lane_id() % 2 * 8);
+  };
+  const auto piece = Piece<bf16>::read(own(from));
+  Piece<bf16>::generate([&](int i) { return 2 * piece[i]; }).write(own(to));
+}
+
+TEST_F(Tiles, PiecesStayInsideTheWindow) {
+  const auto from = Matrix<bf16>::random(16, 16);
+  for (const int dim : {8, 11, 16}) {
+    const Matrix<bf16> to(16, 16, 99.0F);
+    run(double_pieces, kWarpSize, from.tokens(dim), to.tokens(dim), 13);
+    expect_elements(to, [&](int i, int j) { return i < 13 && j < dim ? 2 * from(i, j) : 99.0F; });
   }
 }
 

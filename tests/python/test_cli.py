@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tvm_ffi
 from harness.paths import DEFAULT_PATHS
 
 import headwater as hw
@@ -16,8 +17,8 @@ OPS = ("kda prefill", "kda train", "kda decode", "kda_gate", "kda_gate train", "
 
 
 def run_elsewhere(directory, *args, **variables):
-    package_parent = str(Path(hw.__file__).parents[1])
-    environment = os.environ | {"PYTHONPATH": package_parent, "OMP_NUM_THREADS": "1"} | variables
+    search_path = os.pathsep.join(str(Path(module.__file__).parents[1]) for module in (hw, tvm_ffi))
+    environment = os.environ | {"PYTHONPATH": search_path, "OMP_NUM_THREADS": "1"} | variables
     command = [sys.executable, "-m", "headwater", *args]
     return subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)
 

@@ -102,7 +102,7 @@ def repeated(tensors, count, token_axis, state_axis):
 @pytest.mark.parametrize("many", ["batch", "heads", "packed"])
 def test_more_sequences_or_heads_than_a_grid_axis_holds(many, count, tokens, device):
     shape = {"batch": 1, "heads": 31} if many == "heads" else {"batch": 31, "heads": 1}
-    case = Case(tokens=tokens, key_dim=4, value_dim=4, **shape)
+    case = Case(tokens=tokens, key_dim=16 if device == "cuda" else 4, value_dim=4, **shape)  # 16 is chunked
     axes = (2, 1) if many == "heads" else (0, 0)
     call = make_call(case).to(device)
     call = call.with_tensors(**repeated(call.tensors, count, *axes))
@@ -117,7 +117,7 @@ def test_more_sequences_or_heads_than_a_grid_axis_holds(many, count, tokens, dev
 @pytest.mark.usefixtures("release_memory")
 @pytest.mark.paths("cuda-auto")
 def test_more_blocks_than_a_grid_axis_holds(device):
-    case = Case(tokens=65, heads=1, key_dim=4, value_dim=4, initial_state=False, final_state=False)
+    case = Case(tokens=65, heads=1, key_dim=16, value_dim=4, initial_state=False, final_state=False)
     # A decay of -inf at the start of each repeat makes them independent.
     call = make_call(case).map(lambda g: g.index_fill(1, torch.tensor([0]), -torch.inf), ["g"])
     tokens = 65 * 65537

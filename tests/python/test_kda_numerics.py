@@ -59,6 +59,10 @@ def test_alike_keys_with_beta_near_its_maximum(dtype, beta_activation, keys, dev
         Case(keys="nearly-parallel", beta="near-max", key_dim=128, value_dim=128, **FUSED),
         Case(keys="nearly-parallel", beta="near-max", decay="channels"),
         Case(FP16, keys="nearly-parallel", beta="near-max", decay=0.0),
+        Case(keys="nearly-parallel", beta="near-max", decay="slow", tokens=2100, heads=1, key_dim=128),
+        Case(keys="identical", beta="near-max", decay="resets", key_dim=200, value_dim=150, heads=1),
+        Case(FP16, keys="low-rank", beta="near-max", offsets=(1, 30, 83), group=2, recompute=True, **FUSED),
+        Case(keys="alike-at-times", beta="near-max", decay="slow", tokens=200, value_dim=128),
     ],
     ids=str,
 )
@@ -70,7 +74,8 @@ def test_alike_keys_under_other_decays(case, device):
 @pytest.mark.parametrize("gate", ["softplus", "bounded"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
 def test_gate_gradients_are_accurate_in_each_head(dtype, gate, steepness, device):
-    case = Case(dtype, heads=4, tokens=140, key_dim=32, value_dim=32, **FUSED | {"gate": gate})
+    # Long enough that no head's dA_log is much smaller than the terms it sums; see output_gradient.
+    case = Case(dtype, heads=4, tokens=560, key_dim=32, value_dim=32, **FUSED | {"gate": gate})
     call = make_call(case).map(lambda bias: bias + steepness, ["dt_bias"])
     call = call.with_tensors(A_log=torch.tensor([1.0, 3.0, 8.0, 16.0]).log())
 

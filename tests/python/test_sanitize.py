@@ -32,6 +32,8 @@ def sized(dtype, size, **options):
             for size in RAGGED
         ),
         sized(BF16, (128, 128), **FUSED),
+        sized(FP16, (128, 128), keys="alike-at-times", beta="near-max", decay="resets"),
+        sized(BF16, (50, 30), tokens=1100, decay="slow"),  # in segments
         sized(BF16, (128, 128), backward=False, initial_state=False, **FUSED | {"gate": "bounded"}),
     ],
     ids=str,

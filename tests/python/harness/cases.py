@@ -118,6 +118,10 @@ def _keys(kind, shape):
             return (base * signs).contiguous()
         case "nearly-parallel":
             return base + 0.1 * torch.randn(shape)
+        case "alike-at-times":  # Blocks of 64 tokens with some, all and none of their chunks alike.
+            times = torch.arange(tokens)[:, None, None]
+            alike = (times % 48 < 16) & (times < 64) | (times // 64 == 1)
+            return torch.where(alike, base + 0.1 * torch.randn(shape), torch.randn(shape))
         case "low-rank":
             return torch.randn(batch, tokens, heads, 3) @ torch.randn(3, key_dim)
     raise ValueError(kind)

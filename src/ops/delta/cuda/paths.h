@@ -1,5 +1,5 @@
-// The two algorithms behind a delta-rule call on a GPU. Both expect the device to be current, and leave the rows
-// outside all packed sequences to their caller.
+// The two algorithms behind a delta-rule call on a GPU. Both expect the device to be current, and leave the
+// rows outside all packed sequences to their caller.
 #pragma once
 
 #include <cstddef>

@@ -4,6 +4,9 @@
 // with all that was written before the chunk, and its writers' with all that reads after it. They start from
 // the states at the block's ends and are carried towards the chunk, Horner-wise, one chunk's decay at a time.
 // No factor on the way exceeds 1.
+//
+// The loops over chunks are rolled, which costs some register moves. Unrolled, the kernel outgrows the
+// instruction cache and takes twice as long.
 #pragma once
 
 #include "ops/delta/cuda/chunked/pairs.cuh"
@@ -11,49 +14,64 @@
 
 namespace headwater::delta::cuda::chunked {
 
-template <typename T>
+template <typename T, typename Precision>
 class Channels {
  public:
-  HW_DEVICE Channels(BlockTiles& block, ChannelTiles& tiles) : block_(block), tiles_(tiles) {}
+  HW_DEVICE Channels(BlockTiles& block, ChannelTiles& tiles)
+      : block_(block), values_(block.values<Precision>()), tiles_(tiles) {}
 
   // S dO^T, S dV^T and dS' E^T over the slice in shared memory. The checkpoints are those of its first
   // values.
   HW_DEVICE void read_states(const uint4* state, const uint4* d_state, int stride, int values) {
+    constexpr int kAhead = kPanel / kFragmentSize;
+    Left s[kAhead], ds[kAhead];
+    const auto request = [&](int n) {
+      s[n] = load_checkpoint(state);
+      ds[n] = load_checkpoint(d_state);
+      state += stride;
+      d_state += stride;
+    };
 #pragma unroll
-    for (int first = 0; first < kSlice; first += kPanel) {
-      if (first >= values) break;
-      Left s[kPanel / kFragmentSize], ds[kPanel / kFragmentSize];
+    for (int n = 0; n < kAhead; ++n) request(n);
+#pragma unroll 1
+    for (int first = 0; first < values; first += kPanel) {
 #pragma unroll
-      for (int n = 0; n < kPanel / kFragmentSize; ++n) {
-        s[n] = load_checkpoint(state + (first / kFragmentSize + n) * stride);
-        ds[n] = load_checkpoint(d_state + (first / kFragmentSize + n) * stride);
+      for (int n = 0; n < kAhead; ++n) {
+        const Left rows = transpose(s[n]), d_rows = transpose(ds[n]);
+        multiply(states_, d_rows,
+                 as_right(transpose(s[n])));  // Transposing again is cheaper than reordering.
+        if (first + kPanel < values) request(n);
+        read_values(rows, d_rows, first + n * kFragmentSize);
       }
-#pragma unroll
-      for (int n = 0; n < kPanel / kFragmentSize; ++n)
-        read_values(transpose(s[n]), transpose(ds[n]), first + n * kFragmentSize);
     }
   }
 
-  // Leaves dq and dk in their tiles, and adds to dbeta. g holds the tokens' log decays, and then their
-  // gradients.
-  HW_DEVICE void differentiate(Fragment (&g)[kChunksPerBlock]) {
-    PerRow total[kChunksPerBlock];
+  // Leaves the gradients of q, k and the raw gate in their tiles, and adds to dbeta.
+  HW_DEVICE void differentiate(BlockGate& gate) {
     // What every decay in the block owes to the state that leaves it: the row sums of S' dS'.
     PerRow carry = holds_diagonal() ? diagonal(states_) : PerRow{};
-#pragma unroll
+#pragma unroll 1
     for (int c = 0; c < kChunksPerBlock; ++c) {
-      total[c] = running_sum<false>(g[c]);
-      carry_writes_forward(c, g[c], total[c], carry);
+      BlockGate::Slopes unused;
+      Fragment g = gate.log_decays(c, unused);
+      const PerRow total = running_sum<false>(g);
+      carry_writes_forward(c, g, total, carry);
     }
     carry = {{sum_over_row(carry.x[0]), sum_over_row(carry.x[1])}};
-#pragma unroll
-    for (int c = kChunksPerBlock - 1; c >= 0; --c) {
-      g[c] = finish_chunk(c, g[c], total[c]);
-      carry = running_sum<true>(g[c], carry);
+#pragma unroll 1
+    for (int c = kLast; c >= 0; --c) {
+      BlockGate::Slopes slopes;
+      Fragment g = gate.log_decays(c, slopes);
+      const PerRow total = running_sum<false>(g);
+      Fragment d_log_decay = finish_chunk(c, g, total);
+      carry = running_sum<true>(d_log_decay, carry);
+      gate.differentiate(c, d_log_decay, slopes);
     }
   }
 
  private:
+  static constexpr int kLast = kChunksPerBlock - 1;
+
   static HW_DEVICE Left load_checkpoint(const uint4* operand) {
     const uint4 x = __ldcs(operand + lane_id());
     return {{{x.x, x.y, x.z, x.w}}};
@@ -68,12 +86,11 @@ class Channels {
   }
 
   HW_DEVICE void read_values(const Left& s, const Left& ds, int value) {
-    multiply(states_, s, as_right(ds));
 #pragma unroll
     for (int c = 0; c < kChunksPerBlock; ++c) {
-      multiply(outer_[c].q, s, load<Right>(block_.d_o, kChunk * c, value));
-      multiply(outer_[c].a, s, load<Right>(block_.dv, kChunk * c, value));
-      multiply(outer_[c].b, ds, load<Right>(block_.errors, kChunk * c, value));
+      multiply(outer_[c].q, s, load<Right>(values_.d_o, kChunk * c, value));
+      multiply(outer_[c].a, s, load<Right>(values_.dv, kChunk * c, value));
+      multiply(outer_[c].b, ds, load<Right>(values_.errors, kChunk * c, value));
     }
   }
 
@@ -83,27 +100,33 @@ class Channels {
 
   HW_DEVICE void carry_writes_forward(int c, const Fragment& g, const PerRow& total, PerRow& leaving) {
     const PerRow decay = decay_of(total);
-    const Left b = narrow(unit_keys(c) * block_.beta.chunk(c) * decay_to_end(g, total));
+    const auto b = Precision::round(unit_keys(c) * block_.beta.chunk(c) * decay_to_end(g, total));
     const Fragment rounded = widen(b);
     leaving = {{leaving.x[0] * decay.x[0], leaving.x[1] * decay.x[1]}};
 #pragma unroll
-    for (int i = 0; i < Fragment::kElements; ++i)
-      leaving.x[Fragment::row_slot(i)] += rounded[i] * outer_[c].b[i];
+    for (int other = 0; other < kChunksPerBlock; ++other) {
+      Roles<Fragment>& outer = outer_[other];
+      if (other > c) {
+        outer.q = outer.q * decay;
+        outer.a = outer.a * decay;
+        push_to_readers(outer.q, outer.a, b, values_.scores(other, c));
+      } else if (other == c) {
 #pragma unroll
-    for (int later = c + 1; later < kChunksPerBlock; ++later) {
-      Roles<Fragment>& to = outer_[later];
-      to.q = to.q * decay;
-      to.a = to.a * decay;
-      push_to_readers(to.q, to.a, b, block_.q_scores(later, c), block_.a_scores(later, c));
+        for (int i = 0; i < Fragment::kElements; ++i) {
+          leaving.x[Fragment::row_slot(i)] += rounded[i] * outer.b[i];
+        }
+      }
     }
   }
 
-  HW_DEVICE void carry_reads_back(int c, const Roles<Left>& operand, const PerRow& decay) {
+  // Also moves the earlier chunks up, so that the next to finish is always in the last place.
+  HW_DEVICE void carry_reads_back(int c, const Operands<Precision>& operand, const PerRow& decay) {
 #pragma unroll
-    for (int earlier = 0; earlier < c; ++earlier) {
-      Fragment& to = outer_[earlier].b;
-      to = to * decay;
-      push_to_writers(to, operand.q, operand.a, block_.q_scores(c, earlier), block_.a_scores(c, earlier));
+    for (int place = kLast; place > 0; --place) {
+      const int earlier = c - 1 - (kLast - place);
+      if (earlier < 0) break;
+      outer_[place] = {outer_[place - 1].q, outer_[place - 1].a, outer_[place - 1].b * decay};
+      push_to_writers(outer_[place].b, operand, values_.scores(c, earlier));
     }
   }
 
@@ -117,17 +140,18 @@ class Channels {
     ChunkGradients sums{.d = {.q = x.b * own_score, .b = x.q * own_score}};
 
     const bool mild = __all_sync(kAllLanes, fminf(total.x[0], total.x[1]) > kMildest);
-    if (!mild) add_steep_pairs(sums, x, g, block_.q_scores(c, c), block_.a_scores(c, c));
+    if (!mild) add_steep_pairs(sums, x, g, values_.scores(c, c));
     const Fragment from_start = generate([&](int i) { return exp2_fast(g[i]); });
     const Fragment to_end = decay_to_end(g, total);
-    const Roles<Left> operand{narrow(x.q * from_start), narrow(x.a * from_start), narrow(x.b * to_end)};
-    if (mild) add_mild_pairs(sums, outer_[c], operand, x.b, g, block_.q_scores(c, c), block_.a_scores(c, c));
+    const Operands<Precision> operand{Precision::round(x.q * from_start), Precision::round(x.a * from_start),
+                                      Precision::round(x.b * to_end)};
+    if (mild) add_mild_pairs(sums, outer_[kLast], operand, x.b, g, values_.scores(c, c));
+    sums.add(outer_[kLast], operand, from_start, to_end);
     carry_reads_back(c, operand, decay_of(total));
-    sums.add(outer_[c], operand, from_start, to_end);
 
     const PerColumn beta = block_.beta.chunk(c);
     const Fragment dk = generate([&](int i) { return beta[i] * sums.d.b[i] - sums.d.a[i]; });
-    __syncwarp();  // all have read q and k
+    __syncwarp();  // all have read q, k and the gate
     store_transposed(narrow<T>(sums.d.q * block_.q_scale.chunk(c)), tiles_.q, kChunk * c);
     store_transposed(narrow<T>(dk * block_.k_scale.chunk(c)), tiles_.k, kChunk * c);
     add_column_sums(k * sums.d.b, tiles_.dbeta, c);
@@ -149,9 +173,10 @@ class Channels {
   }
 
   BlockTiles& block_;
+  ValueTiles<Precision>& values_;
   ChannelTiles& tiles_;
   Roles<Fragment> outer_[kChunksPerBlock];
-  Fragment states_;  // S dS'^T, for its diagonal
+  Fragment states_;  // dS' S^T, for its diagonal
 };
 
 }  // namespace headwater::delta::cuda::chunked

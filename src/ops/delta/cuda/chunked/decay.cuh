@@ -25,33 +25,4 @@ HW_HOST_DEVICE constexpr int tree_anchor(int token, int half) { return (token & 
 
 HW_DEVICE bool meet_at_level(int i, int j, int half) { return (i ^ j) >= half && (i ^ j) < 2 * half; }
 
-// Calls f with the form as a constant, so that an unrolled loop in it holds no branch.
-template <typename F>
-HW_DEVICE void with_gate_form(GateForm form, F f) {
-  if (form == GateForm::kSoftplus) {
-    f(GateForm::kSoftplus);
-  } else if (form == GateForm::kBounded) {
-    f(GateForm::kBounded);
-  } else {
-    f(GateForm::kNone);
-  }
-}
-
-// A head's gate parameters, in shared memory.
-template <int kChannels>
-struct GateTable {
-  float bias[kChannels];
-  float rate;
-
-  // By the whole block, with a barrier before the first use.
-  HW_DEVICE void fill(const Problem& problem, int head) {
-    for (int channel = threadIdx.x; channel < kChannels; channel += blockDim.x) {
-      bias[channel] = channel < problem.key_dim ? GateChannel::load(problem.gate, head, channel).bias : 0.0F;
-    }
-    if (threadIdx.x == 0) rate = GateChannel::load_rate(problem.gate, head);
-  }
-
-  HW_DEVICE GateChannel operator[](int channel) const { return {rate, bias[channel]}; }
-};
-
 }  // namespace headwater::delta::cuda::chunked

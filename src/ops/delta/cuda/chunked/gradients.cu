@@ -2,19 +2,21 @@
 //
 // The two scans have left each token's error E and its gradient dV, the state S that enters the block and the
 // gradient dS' of the one that leaves it. With those no triangular solve is needed, and blocks are
-// independent. The four warps first share out the scores dO E^T and dV E^T (block.cuh). Then each takes 16
-// key channels of every panel, alone (channels.cuh).
+// independent. The four warps first share out the scores dO E^T and dV E^T (values.cuh). Then each takes 16
+// key channels of every panel, alone (channels.cuh). A block with a delicate chunk does both with split
+// operands.
 #include "cuda/launch.h"
 #include "ops/delta/cuda/chunked/channels.cuh"
+#include "ops/delta/cuda/chunked/norm.cuh"
+#include "ops/delta/cuda/chunked/values.cuh"
 
 namespace headwater::delta::cuda::chunked {
 namespace {
 
 HW_DEVICE void fetch_channels(ChannelTiles& tiles, const GradientParams& params, const BlockJob& job,
                               int channel) {
-  const int key_head = params.problem.key_head(job.head);
-  fetch<kWarpSize>(tiles.q, window(params.q, job.tokens, key_head).from_column(channel), TokenOrder{});
-  fetch<kWarpSize>(tiles.k, window(params.k, job.tokens, key_head).from_column(channel), TokenOrder{});
+  fetch<kWarpSize>(tiles.q, window(params.q, job.tokens, job.key_head).from_column(channel), TokenOrder{});
+  fetch<kWarpSize>(tiles.k, window(params.k, job.tokens, job.key_head).from_column(channel), TokenOrder{});
   if (params.g.view.dtype == DType::kFloat32) {
     fetch<kWarpSize>(tiles.wide_g, window<float>(params.g, job.tokens, job.head).from_column(channel),
                      TokenOrder{});
@@ -36,9 +38,8 @@ HW_DEVICE void write_channels(const ChannelTiles& tiles, const GradientParams& p
 }
 
 HW_DEVICE void prefetch_block(const GradientParams& params, const BlockJob& job) {
-  const int key_head = params.problem.key_head(job.head);
-  prefetch<kBlockThreads>(params.q, job.tokens, key_head);
-  prefetch<kBlockThreads>(params.k, job.tokens, key_head);
+  prefetch<kBlockThreads>(params.q, job.tokens, job.key_head);
+  prefetch<kBlockThreads>(params.k, job.tokens, job.key_head);
   prefetch<kBlockThreads>(params.g, job.tokens, job.head);
   constexpr int kPiecesPerLine = 8;
   for (int i = threadIdx.x * kPiecesPerLine; i < params.states.state_size();
@@ -48,38 +49,73 @@ HW_DEVICE void prefetch_block(const GradientParams& params, const BlockJob& job)
   }
 }
 
-template <typename T>
-HW_DEVICE void differentiate_channels(BlockTiles& block, ChannelTiles& tiles, const GradientParams& params,
-                                      const BlockJob& job, int channel) {
-  Channels<T> channels(block, tiles);
-  for_each_slice<T>(block, params, job, [&](int first) {
-    const auto at = [&](const Checkpoints& checkpoints) {
-      return checkpoints.at(job.number, job.head, channel / kFragmentSize, first / kFragmentSize);
-    };
-    channels.read_states(at(params.states), at(params.d_states), params.states.key_groups * kWarpSize,
-                         params.problem.value_dim - first);
-  });
-  wait_for_copies();
-  __syncwarp();
+// By one thread for each token.
+HW_DEVICE void load_token_scales(BlockTiles& tiles, const GradientParams& params, const BlockJob& job) {
+  const int token = threadIdx.x;
+  const Problem& problem = params.problem;
+  float2 scales{};
+  float beta = 0.0F;
+  if (token < job.tokens.length) {
+    scales = params.scales.at(job.tokens.batch, job.tokens.begin + token, job.head);
+    beta =
+        load_float(problem.beta, problem.beta.offset(job.tokens.batch, job.tokens.begin + token, job.head));
+  }
+  tiles.q_scale[token] = scales.x;
+  tiles.k_scale[token] = scales.y;
+  tiles.beta[token] = activate_beta(beta, problem.beta_activation);
+  tiles.beta_slope[token] = beta_slope(beta, problem.beta_activation);
+  for (ChannelTiles& warp : tiles.warps) warp.dbeta[token] = 0.0F;
+}
 
-  Fragment g[kChunksPerBlock];
-  BlockGate(params, job, block, tiles, channel).log_decays(g);
-  channels.differentiate(g);
-  BlockGate(params, job, block, tiles, channel).differentiate(g);
-  __syncwarp();
-  write_channels(tiles, params, job, channel);
-  __syncwarp();
+template <typename T, typename Precision>
+HW_DEVICE void differentiate(const Values<T, Precision>& values, BlockTiles& block,
+                             const GradientParams& params, const BlockJob& job) {
+  const int warp = warp_id();
+  ChannelTiles& tiles = block.warps[warp];
+#pragma unroll 1
+  for (int panel = 0; panel * kPanel < params.problem.key_dim; ++panel) {
+    const int channel = panel * kPanel + warp * kFragmentSize;
+    fetch_channels(tiles, params, job, channel);
+    if (panel == 0) {
+      values.compute_scores(warp);
+      __syncthreads();
+    }
+
+    Channels<T, Precision> channels(block, tiles);
+    values.for_each_slice([&](int first, int count) {
+      const auto at = [&](const Checkpoints& checkpoints) {
+        return checkpoints.at(job.number, job.head, channel / kFragmentSize, first / kFragmentSize);
+      };
+      channels.read_states(at(params.states), at(params.d_states), params.states.key_groups * kWarpSize,
+                           count);
+    });
+    wait_for_copies();
+    __syncwarp();
+
+    BlockGate gate(params, job, block, tiles, channel);
+    channels.differentiate(gate);
+    gate.write_sums();
+    __syncwarp();
+    write_channels(tiles, params, job, channel);
+    __syncwarp();
+  }
+}
+
+// Out of line, so that its shortage of registers does not reach the other blocks.
+template <typename T>
+__device__ __noinline__ void differentiate_finely(const GradientParams& params, BlockJob job,
+                                                  DelicateChunks delicate) {
+  auto& block = shared_memory<BlockTiles>();
+  differentiate(Values<T, Fine>(params, job, block, delicate), block, params, job);
 }
 
 HW_DEVICE void write_dbeta(BlockTiles& block, const GradientParams& params, const BlockJob& job) {
   if (threadIdx.x >= job.tokens.length) return;
-  const Problem& problem = params.problem;
   const std::int64_t token = job.tokens.begin + threadIdx.x;
   float sum = 0.0F;
   for (ChannelTiles& warp : block.warps) sum += warp.dbeta[threadIdx.x];
-  const float raw = load_float(problem.beta, problem.beta.offset(job.tokens.batch, token, job.head));
   store_float(params.dbeta, params.dbeta.offset(job.tokens.batch, token, job.head),
-              sum * beta_slope(raw, problem.beta_activation));
+              sum * block.beta_slope[threadIdx.x]);
 }
 
 HW_DEVICE void clear_gate_sums(const GateSums& sums) {
@@ -95,30 +131,33 @@ __global__ __launch_bounds__(kBlockThreads,
                              2) void gradient_kernel(const __grid_constant__ GradientParams params) {
   const Problem& problem = params.problem;
   const std::int64_t number = blockIdx.x / problem.value_heads;
-  const BlockJob job{number, problem.sequences.block(number, kBlock).span,
-                     static_cast<int>(blockIdx.x % problem.value_heads)};
+  const int head = blockIdx.x % problem.value_heads;
+  const BlockJob job{number, problem.sequences.block(number, kBlock).span, head, problem.key_head(head)};
   if (job.tokens.length == 0) return clear_gate_sums(params.gate_sums);
 
+  // Most blocks are not delicate, so the loads for those start before it is known.
   auto& block = shared_memory<BlockTiles>();
-  const int warp = warp_id();
-  ChannelTiles& tiles = block.warps[warp];
-  if (problem.value_dim <= kSlice) fetch_slice(block, params, job, 0);
+  const Values<T, Coarse> coarse(params, job, block);
+  if (coarse.resident()) coarse.fetch_slice(0);
+  const int flag = DelicateChunks::request(params, job);
   prefetch_block(params, job);
-  load_token_scales(block, params, job);
-  block.gate.fill(problem, job.head);
-  if (problem.value_dim <= kSlice) await_slice<T>(block);
-
-#pragma unroll 1
-  for (int first = 0; first < problem.key_dim; first += kPanel) {
-    fetch_channels(tiles, params, job, first + warp * kFragmentSize);
-    if (first == 0) {
-      compute_scores<T>(block, params, job, warp);
-      __syncthreads();
-    }
-    differentiate_channels<T>(block, tiles, params, job, first + warp * kFragmentSize);
+  if (threadIdx.x < kBlock) {
+    load_token_scales(block, params, job);
+  } else {
+    block.gate.fill(problem, head, ceil_div(problem.key_dim, kPanel) * kPanel, threadIdx.x - kBlock,
+                    kBlockThreads - kBlock);
   }
-  __syncthreads();  // dbeta's shares are complete
+  const DelicateChunks delicate = DelicateChunks::gather(flag);
+  if (coarse.resident()) coarse.await_slice();
+
+  if (delicate.any()) {
+    differentiate_finely<T>(params, job, delicate);
+  } else {
+    differentiate(coarse, block, params, job);
+  }
+  __syncthreads();  // dbeta's shares, and the rows of dq and dk, are complete
   write_dbeta(block, params, job);
+  if (problem.qk_l2norm) differentiate_norms<T>(params, job);
 }
 
 }  // namespace

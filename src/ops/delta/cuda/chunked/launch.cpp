@@ -6,6 +6,7 @@
 #include "core/workspace.h"
 #include "cuda/tensor_map.h"
 #include "ops/delta/cuda/chunked/params.h"
+#include "ops/delta/cuda/chunked/segments.h"
 #include "ops/delta/cuda/paths.h"
 
 namespace headwater::delta::cuda::chunked {
@@ -31,14 +32,22 @@ Checkpoints take_checkpoints(Arena& arena, const Problem& problem) {
   return checkpoints;
 }
 
+Remainders take_remainders(Arena& arena, const Problem& problem) {
+  const std::int64_t chunks = problem.sequences.block_capacity(kBlock) * kChunksPerBlock;
+  return {take_tokens(arena, problem, DType::kBFloat16, problem.value_dim),
+          arena.take<std::uint8_t>(chunks * problem.value_heads), problem.value_heads};
+}
+
 // What the forward scan leaves for the backward pass.
 struct Saved {
   Checkpoints states;
   TokenView errors;
+  Remainders remainders;
 
   static Saved take(Arena& arena, const Problem& problem) {
     return {take_checkpoints(arena, problem),
-            take_tokens(arena, problem, DType::kBFloat16, problem.value_dim)};
+            take_tokens(arena, problem, DType::kBFloat16, problem.value_dim),
+            take_remainders(arena, problem)};
   }
 
   static Saved at(const void* buffer, const Problem& problem) {
@@ -47,19 +56,40 @@ struct Saved {
   }
 };
 
+struct Segments {
+  int length = 0;  // 0 if the sequences are scanned whole
+  View summaries;
+
+  static Segments take(Arena& arena, const Problem& problem) {
+    const int length = choose_segment(problem, device_info(problem.device.index).multiprocessors);
+    if (length == 0) return {};
+    const std::int64_t state =
+        std::int64_t{problem.key_dim} * ScanParams{.problem = problem, .summarize = true}.state_columns();
+    const std::int64_t segment = state * problem.value_heads;
+    return {length,
+            {arena.take<float>(problem.sequences.block_capacity(length) * segment),
+             DType::kFloat32,
+             {segment, state, 1, problem.key_dim}}};
+  }
+};
+
 bool is_grouped(const Problem& problem) { return problem.value_heads != problem.key_heads; }
 
 struct Scratch {
+  Segments segments;
   Saved recomputed;
   Checkpoints d_states;
+  Remainders remainders;
   TokenScales scales;
   TokenView dq, dk;  // for each value head, if several share a key head
   GateSums gate_sums;
 
   Scratch(Arena& arena, const Problem& problem, bool has_saved) {
     const Sequences& sequences = problem.sequences;
+    segments = Segments::take(arena, problem);
     if (!has_saved) recomputed = Saved::take(arena, problem);
     d_states = take_checkpoints(arena, problem);
+    remainders = take_remainders(arena, problem);
     scales = {arena.take<float2>(sequences.batch * sequences.tokens * problem.value_heads), sequences.tokens,
               problem.value_heads};
     if (is_grouped(problem)) {
@@ -82,7 +112,7 @@ ScanParams scan_of(const Problem& problem, const View& input, const View& output
           .output = {output, problem.value_dim}};
 }
 
-void scan(const ScanParams& params, cudaStream_t stream) {
+void launch_scan(const ScanParams& params, cudaStream_t stream) {
   const bool hopper = device_info(params.problem.device.index).hopper &&
                       params.problem.sequences.tokens > 0 && fits_tensor_map(params.q) &&
                       fits_tensor_map(params.k) && fits_tensor_map(params.g) &&
@@ -90,13 +120,30 @@ void scan(const ScanParams& params, cudaStream_t stream) {
   hopper ? scan_on_hopper(params, stream) : scan_on_any_gpu(params, stream);
 }
 
-void scan_forward(const Problem& problem, const Forward& results, const Saved& saved, cudaStream_t stream) {
+void scan(ScanParams params, const Segments& segments, cudaStream_t stream) {
+  if (segments.length != 0) {
+    ScanParams summarizing = scan_of(params.problem, params.input.view, {});
+    summarizing.reverse = params.reverse;
+    summarizing.last_state = segments.summaries;
+    summarizing.segment = params.segment = segments.length;
+    summarizing.summarize = true;
+    launch_scan(summarizing, stream);
+    chain_segments(summarizing, params.first_state, params.last_state, stream);
+    params.first_state = segments.summaries;
+    params.last_state = {};
+  }
+  launch_scan(params, stream);
+}
+
+void scan_forward(const Problem& problem, const Forward& results, const Saved& saved,
+                  const Segments& segments, cudaStream_t stream) {
   ScanParams params = scan_of(problem, problem.v, results.o);
   params.first_state = problem.initial_state;
   params.last_state = results.final_state;
   params.checkpoints = saved.states;
   params.errors = saved.errors;
-  scan(params, stream);
+  params.remainders = saved.remainders;
+  scan(params, segments, stream);
 }
 
 void scan_in_reverse(const Problem& problem, const Backward& gradients, const Scratch& scratch,
@@ -107,14 +154,17 @@ void scan_in_reverse(const Problem& problem, const Backward& gradients, const Sc
   params.last_state = gradients.d_initial_state;
   params.checkpoints = scratch.d_states;
   params.scales = scratch.scales;
-  scan(params, stream);
+  params.remainders = scratch.remainders;
+  scan(params, scratch.segments, stream);
 }
 
 }  // namespace
 
 bool supports(const Problem& problem) {
   constexpr std::int64_t kMost = std::numeric_limits<int>::max() - kBlock;  // the scan counts in 32 bits
-  return problem.q.dtype != DType::kFloat32 && !problem.beta_per_channel &&
+  // Fewer key channels would be mostly padding, and too few for their rounding errors to average out.
+  constexpr int kFewestKeys = 16;
+  return problem.q.dtype != DType::kFloat32 && problem.key_dim >= kFewestKeys && !problem.beta_per_channel &&
          problem.sequences.tokens <= kMost && problem.sequences.count <= kMost;
 }
 
@@ -124,7 +174,11 @@ std::size_t saved_bytes(const Problem& problem) {
   return arena.used();
 }
 
-std::size_t forward_workspace_bytes(const Problem& /*problem*/) { return 0; }
+std::size_t forward_workspace_bytes(const Problem& problem) {
+  Arena arena;
+  Segments::take(arena, problem);
+  return arena.used();
+}
 
 std::size_t backward_workspace_bytes(const Problem& problem, bool has_saved) {
   Arena arena;
@@ -133,8 +187,9 @@ std::size_t backward_workspace_bytes(const Problem& problem, bool has_saved) {
 }
 
 void forward(const Problem& problem, const Forward& results, const Execution& execution) {
+  Arena arena(execution.workspace.data);
   scan_forward(problem, results, results.saved != nullptr ? Saved::at(results.saved, problem) : Saved{},
-               stream_of(execution));
+               Segments::take(arena, problem), stream_of(execution));
 }
 
 void backward(const Problem& problem, const Backward& gradients, const Execution& execution) {
@@ -143,20 +198,20 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
   const bool has_saved = gradients.saved != nullptr;
   const Scratch scratch(arena, problem, has_saved);
   const Saved saved = has_saved ? Saved::at(gradients.saved, problem) : scratch.recomputed;
-  if (!has_saved) scan_forward(problem, {}, saved, stream);
+  if (!has_saved) scan_forward(problem, {}, saved, scratch.segments, stream);
   scan_in_reverse(problem, gradients, scratch, stream);
 
-  const TokenView q(problem.q, problem.key_dim);
-  const TokenView k(problem.k, problem.key_dim);
   const TokenView dq(gradients.dq, problem.key_dim);
   const TokenView dk(gradients.dk, problem.key_dim);
   const GradientParams params{.problem = problem,
-                              .q = q,
-                              .k = k,
+                              .q = {problem.q, problem.key_dim},
+                              .k = {problem.k, problem.key_dim},
                               .g = {problem.g, problem.key_dim},
                               .d_o = {gradients.d_o, problem.value_dim},
                               .dv = {gradients.dv, problem.value_dim},
                               .errors = saved.errors,
+                              .dv_remainders = scratch.remainders,
+                              .error_remainders = saved.remainders,
                               .states = saved.states,
                               .d_states = scratch.d_states,
                               .scales = scratch.scales,
@@ -166,11 +221,13 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
                               .dbeta = gradients.dbeta,
                               .gate_sums = scratch.gate_sums};
   block_gradients(params, stream);
-  if (is_grouped(problem) || problem.qk_l2norm) {
-    finish_key_gradients({problem, {{q, params.dq, dq}, {k, params.dk, dk}}}, stream);
+  if (is_grouped(problem)) {
+    sum_over_groups(problem, scratch.dq, dq, stream);
+    sum_over_groups(problem, scratch.dk, dk, stream);
   }
-  if (problem.gate.a_log || problem.gate.dt_bias)
+  if (scratch.gate_sums.a_log != nullptr) {
     finish_gate_gradients(scratch.gate_sums, gradients.d_gate, stream);
+  }
 }
 
 }  // namespace headwater::delta::cuda::chunked

@@ -18,7 +18,7 @@ struct Sources {
   // Calls f(strip, source, head, first column) for each strip of the slot that is loaded.
   template <typename AnySlot, typename F>
   HW_DEVICE void for_each_strip(AnySlot& slot, const Job& job, F f) const {
-#pragma unroll
+#pragma unroll 1
     for (int p = 0; p < AnySlot::kPanelCount; ++p) {
       Panel& panel = slot.panels[p];
       f(panel.k, k, job.key_head, p * kPanel);

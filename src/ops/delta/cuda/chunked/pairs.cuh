@@ -20,8 +20,9 @@ struct ChunkGradients {
   Fragment balance;  // q dq + a da - b db, whose reverse sum is the log decay's gradient
 
   // From products in which each role stood as `operand`, its value times `factor`.
-  HW_DEVICE void add(const Roles<Fragment>& product, const Roles<Left>& operand, const Fragment& read_factor,
-                     const Fragment& write_factor) {
+  template <typename Operand>
+  HW_DEVICE void add(const Roles<Fragment>& product, const Roles<Operand>& operand,
+                     const Fragment& read_factor, const Fragment& write_factor) {
     const Roles<Fragment> rounded{widen(operand.q), widen(operand.a), widen(operand.b)};
 #pragma unroll
     for (int i = 0; i < Fragment::kElements; ++i) {
@@ -35,10 +36,14 @@ struct ChunkGradients {
   }
 };
 
-using ScoreTile = HalfTile<kChunk, kChunk>;
+template <typename Precision>
+using Operands = Roles<typename Precision::template Of<Left>>;
 
 struct Unmasked {
-  HW_DEVICE Right operator()(const Right& scores) const { return scores; }
+  template <typename Operand>
+  HW_DEVICE Operand operator()(const Operand& scores) const {
+    return scores;
+  }
 };
 
 // Keeps the pairs that meet at one level of the tree.
@@ -59,23 +64,27 @@ class LevelMask {
     return scores;
   }
 
+  HW_DEVICE Split<Right> operator()(const Split<Right>& scores) const {
+    return {(*this)(scores.high), (*this)(scores.low)};
+  }
+
  private:
   Left mask_;
 };
 
 // From the tokens that write to those that read, and back.
-template <typename Mask = Unmasked>
-HW_DEVICE void push_to_readers(Fragment& q, Fragment& a, const Left& b, const ScoreTile& q_scores,
-                               const ScoreTile& a_scores, Mask mask = {}) {
-  multiply(q, b, mask(load<Right>(q_scores)));
-  multiply(a, b, mask(load<Right>(a_scores)));
+template <typename Operand, typename Precision, typename Mask = Unmasked>
+HW_DEVICE void push_to_readers(Fragment& q, Fragment& a, const Operand& b,
+                               const ScoreTiles<Precision>& scores, Mask mask = {}) {
+  multiply(q, b, mask(load<Right>(scores.q)));
+  multiply(a, b, mask(load<Right>(scores.a)));
 }
 
-template <typename Mask = Unmasked>
-HW_DEVICE void push_to_writers(Fragment& b, const Left& q, const Left& a, const ScoreTile& q_scores,
-                               const ScoreTile& a_scores, Mask mask = {}) {
-  multiply(b, q, mask(load_transposed<Right>(q_scores)));
-  multiply(b, a, mask(load_transposed<Right>(a_scores)));
+template <typename Precision, typename Mask = Unmasked>
+HW_DEVICE void push_to_writers(Fragment& b, const Operands<Precision>& readers,
+                               const ScoreTiles<Precision>& scores, Mask mask = {}) {
+  multiply(b, readers.q, mask(load_transposed<Right>(scores.q)));
+  multiply(b, readers.a, mask(load_transposed<Right>(scores.a)));
 }
 
 // Each token's decay from its anchor, or up to it.
@@ -92,30 +101,33 @@ HW_DEVICE Fragment tree_factors(const Fragment& g, int half) {
   });
 }
 
+template <typename Precision>
 HW_DEVICE void add_steep_pairs(ChunkGradients& sums, const Roles<Fragment>& x, const Fragment& g,
-                               const ScoreTile& q_scores, const ScoreTile& a_scores) {
+                               const ScoreTiles<Precision>& scores) {
 #pragma unroll 1
   for (int half = 1; half < kChunk; half *= 2) {
     const Fragment factor = tree_factors(g, half);
-    const Roles<Left> operand{narrow(x.q * factor), narrow(x.a * factor), narrow(x.b * factor)};
+    const Operands<Precision> operand{Precision::round(x.q * factor), Precision::round(x.a * factor),
+                                      Precision::round(x.b * factor)};
     const LevelMask mask(half);
     Roles<Fragment> product;
-    push_to_readers(product.q, product.a, operand.b, q_scores, a_scores, mask);
-    push_to_writers(product.b, operand.q, operand.a, q_scores, a_scores, mask);
+    push_to_readers(product.q, product.a, operand.b, scores, mask);
+    push_to_writers(product.b, operand, scores, mask);
     sums.add(product, operand, factor, factor);
   }
 }
 
 // The readers' operands are those that face earlier chunks, so their share joins the products `outer` from
 // there.
-HW_DEVICE void add_mild_pairs(ChunkGradients& sums, Roles<Fragment>& outer, const Roles<Left>& operand,
-                              const Fragment& b, const Fragment& g, const ScoreTile& q_scores,
-                              const ScoreTile& a_scores) {
+template <typename Precision>
+HW_DEVICE void add_mild_pairs(ChunkGradients& sums, Roles<Fragment>& outer,
+                              const Operands<Precision>& operand, const Fragment& b, const Fragment& g,
+                              const ScoreTiles<Precision>& scores) {
   const Fragment undo = generate([&](int i) { return exp2_fast(-g[i]); });
-  const Left b_undone = narrow(b * undo);
+  const auto b_undone = Precision::round(b * undo);
   Fragment product;
-  push_to_readers(outer.q, outer.a, b_undone, q_scores, a_scores);
-  push_to_writers(product, operand.q, operand.a, q_scores, a_scores);
+  push_to_readers(outer.q, outer.a, b_undone, scores);
+  push_to_writers(product, operand, scores);
   const Fragment rounded = widen(b_undone);
 #pragma unroll
   for (int i = 0; i < Fragment::kElements; ++i) {

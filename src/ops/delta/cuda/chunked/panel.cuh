@@ -53,29 +53,20 @@ HW_DEVICE void read_gate(Panel& panel, DType dtype, LogDecays& raw) {
   __syncwarp();  // the gate's place is written next
 }
 
-// From the raw gate to G, in place. Padding, of tokens or of channels, does not decay.
-template <typename Table>
-HW_DEVICE void sum_log_decays(LogDecays& g, const Problem& problem, const Table& table, int channel,
-                              int length) {
-  const GateChannel gates[] = {table[channel], table[channel + 1]};
-  const float2 to_bits{channel < problem.key_dim ? kLog2E : 0.0F,
-                       channel + 1 < problem.key_dim ? kLog2E : 0.0F};
-  with_gate_form(problem.gate.form, [&](GateForm form) {
+// From the raw gate to G, in place. Tokens past the end do not decay.
+HW_DEVICE void sum_log_decays(LogDecays& g, GateForm gate_form, const ChannelGate* channels, int length) {
+  const ChannelGate first = channels[0];
+  const ChannelGate second = channels[1];
+  with_gate_form(gate_form, [&](GateForm form) {
 #pragma unroll
-    for (float2& x : g) {
-      x = to_bits * float2{gates[0].log_decay(form, problem.gate.lower_bound, x.x),
-                           gates[1].log_decay(form, problem.gate.lower_bound, x.y)};
-    }
+    for (float2& x : g) x = {first(form, x.x).bits, second(form, x.y).bits};
   });
   if (length < kChunk) {
 #pragma unroll
     for (int t = 1; t < kChunk; ++t) g[t] = t < length ? g[t] : float2{};
   }
 #pragma unroll
-  for (int t = 0; t < kChunk; ++t) {
-    g[t] = {max_or_nan(g[t].x, kSteepest), max_or_nan(g[t].y, kSteepest)};
-    if (t > 0) g[t] = {g[t - 1].x + g[t].x, g[t - 1].y + g[t].y};
-  }
+  for (int t = 1; t < kChunk; ++t) g[t] = {g[t - 1].x + g[t].x, g[t - 1].y + g[t].y};
 }
 
 // Leaves k in the scratch and q in k_to_end, each times its factor at one level of the tree. Both are still
@@ -104,17 +95,22 @@ template <typename T>
 HW_DEVICE void add_tree_scores(Scores& scores, Panel& panel, LogDecays& g) {
 #pragma unroll 1
   for (int half = 1; half < kChunk; half *= 2) {
+    // Or the compiler keeps all levels' factors in registers at once.
 #pragma unroll
-    for (float2& x : g)
-      x = {opaque(x.x), opaque(x.y)};  // or all levels' factors are kept in registers at once
-    if (half == 1)
-      apply_tree_factors<T, 1>(panel, g);
-    else if (half == 2)
-      apply_tree_factors<T, 2>(panel, g);
-    else if (half == 4)
-      apply_tree_factors<T, 4>(panel, g);
-    else
-      apply_tree_factors<T, 8>(panel, g);
+    for (float2& x : g) x = {opaque(x.x), opaque(x.y)};
+    switch (half) {
+      case 1:
+        apply_tree_factors<T, 1>(panel, g);
+        break;
+      case 2:
+        apply_tree_factors<T, 2>(panel, g);
+        break;
+      case 4:
+        apply_tree_factors<T, 4>(panel, g);
+        break;
+      default:
+        apply_tree_factors<T, 8>(panel, g);
+    }
     __syncwarp();
     Scores level;
     level.add(panel.scratch, panel.k_to_end, panel.scratch);
@@ -129,9 +125,11 @@ HW_DEVICE void add_tree_scores(Scores& scores, Panel& panel, LogDecays& g) {
   }
 }
 
-// Leaves Kh = k 2^G, Qh = q 2^G and Kw = k 2^(G[last] - G), and in the scratch k 2^-G, which may overflow.
-template <typename T>
-HW_DEVICE void apply_decays(Panel& panel, const LogDecays& g) {
+// Leaves Kh = k 2^G, Qh = q 2^G and Kw = k 2^(G[last] - G). If the decay is mild, it also adds the scores,
+// with k 2^-G for the columns.
+template <typename T, typename Precision>
+HW_DEVICE void apply_decays(Panel& panel, Scores& scores, const LogDecays& g, bool mild) {
+  Matrices remainders[kChunk / 4];
   const float2 total = g[kChunk - 1];
   const float2 undo_total = power_of_two(float2{} - total);
 #pragma unroll
@@ -148,6 +146,7 @@ HW_DEVICE void apply_decays(Panel& panel, const LogDecays& g) {
       q.x[i] = narrow_pair(unpack<T>(q.x[i]) * from_start);
       k_to_end.x[i] = narrow_pair(key_to_end);
       k_undone.x[i] = narrow_pair(key_to_end * undo_total);
+      remainders[first / 4].x[i] = narrow_pair(key_to_end - unpack<bf16>(k_to_end.x[i]));
     }
     store_rows(k, panel.k, first);
     store_rows(q, panel.q, first);
@@ -155,20 +154,27 @@ HW_DEVICE void apply_decays(Panel& panel, const LogDecays& g) {
     store_rows(k_undone, panel.scratch, first);
   }
   __syncwarp();
+  if (mild) scores.add(panel.k, panel.q, panel.scratch);
+  if constexpr (Precision::kSplit) {
+    __syncwarp();  // the scratch has been read
+#pragma unroll
+    for (int first = 0; first < kChunk; first += 4) {
+      store_rows(remainders[first / 4], panel.scratch, first);
+    }
+  }
 }
 
 // Returns the decay of the lane's two channels over the whole chunk.
-template <typename T, typename Table>
-HW_DEVICE float2 prepare_panel(Panel& panel, Scores& scores, const Problem& problem, const Table& table,
-                               int channel, int length) {
+template <typename T>
+HW_DEVICE float2 prepare_panel(Panel& panel, Scores& scores, const Problem& problem,
+                               const ChannelGate* channels, int length, bool delicate) {
   LogDecays g;
   read_gate(panel, problem.g.dtype, g);
-  sum_log_decays(g, problem, table, channel, length);
+  sum_log_decays(g, problem.gate.form, channels, length);
   const float2 total = g[kChunk - 1];
   const bool mild = __all_sync(kAllLanes, fminf(total.x, total.y) > kMildest);
   if (!mild) add_tree_scores<T>(scores, panel, g);
-  apply_decays<T>(panel, g);
-  if (mild) scores.add(panel.k, panel.q, panel.scratch);
+  delicate ? apply_decays<T, Fine>(panel, scores, g, mild) : apply_decays<T, Coarse>(panel, scores, g, mild);
   return power_of_two(total);
 }
 

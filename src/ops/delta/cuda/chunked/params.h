@@ -24,6 +24,9 @@ constexpr int padded_key_dim(int key_dim) {
   return key_dim <= 128 ? ceil_div(key_dim, kPanel) * kPanel : 256;
 }
 
+// How many warpgroups of a scan may hold state, each a panel of values.
+constexpr int most_groups(int key_dim) { return key_dim <= 128 ? 2 : 1; }
+
 // One bf16 state for each block and head, as the 16 x 16 operands that a scan's warps hold: [value, key,
 // lane].
 struct Checkpoints {
@@ -49,6 +52,18 @@ struct TokenScales {
   }
 };
 
+// What rounding to bf16 took from a scan's E or dV. Only delicate chunks have it (see prepare.cuh).
+struct Remainders {
+  TokenView values;
+  std::uint8_t* flags = nullptr;
+  int heads = 0;
+
+  // For each chunk of a block.
+  HW_HOST_DEVICE std::uint8_t* present(std::int64_t block, int head) const {
+    return flags + (block * heads + head) * kChunksPerBlock;
+  }
+};
+
 // Forward it turns v into o; in reverse, o's gradient into v's. Every result may be absent.
 struct ScanParams {
   Problem problem;
@@ -59,32 +74,40 @@ struct ScanParams {
   Checkpoints checkpoints;       // the state with which the scan enters each block
   TokenView errors;              // forward only
   TokenScales scales;            // reverse only
+  Remainders remainders;         // of the errors, or in reverse of the output
+
+  // If not 0, the sequences are cut into segments of this many tokens, and the states above are the
+  // segments'.
+  int segment = 0;
+  // If so, a segment starts from [0 | I] with values [V | 0], and ends as its summary.
+  bool summarize = false;
+
+  HW_HOST_DEVICE int identity_column() const { return ceil_div(problem.value_dim, kPanel) * kPanel; }
+  HW_HOST_DEVICE int state_columns() const {
+    return summarize ? identity_column() + problem.key_dim : problem.value_dim;
+  }
 };
 
 struct GradientParams {
   Problem problem;
   TokenView q, k, g;
   TokenView d_o, dv, errors;
+  Remainders dv_remainders, error_remainders;
   Checkpoints states, d_states;
   TokenScales scales;
-  TokenView dq, dk;  // for each value head, and as if the norms were constants
+  TokenView dq, dk;  // for each value head
   TokenView dg;
   View dbeta;
   GateSums gate_sums;  // one part for each block; absent without a gate
 };
 
-// Turns the dq or dk above into the gradient of q or k. It may work in place.
-struct FinishParams {
-  struct Tensors {
-    TokenView input, partial, gradient;
-  };
-  Problem problem;
-  Tensors tensors[2];
-};
-
 void scan_on_hopper(const ScanParams& params, cudaStream_t stream);
 void scan_on_any_gpu(const ScanParams& params, cudaStream_t stream);
+// Takes the scan that wrote the summaries, and leaves in their place the state that enters each segment.
+void chain_segments(const ScanParams& summarizing, const View& first_state, const View& last_state,
+                    cudaStream_t stream);
 void block_gradients(const GradientParams& params, cudaStream_t stream);
-void finish_key_gradients(const FinishParams& params, cudaStream_t stream);
+void sum_over_groups(const Problem& problem, const TokenView& parts, const TokenView& sums,
+                     cudaStream_t stream);
 
 }  // namespace headwater::delta::cuda::chunked

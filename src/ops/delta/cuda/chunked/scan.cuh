@@ -19,14 +19,14 @@ struct ScanConfig {
   using Loader = std::conditional_t<kHopper, TmaLoader, LaneLoader>;
   static constexpr bool kVectorsOnly = kHopper;
   static constexpr int kPanels = kKeyDim / kPanel;
-  static constexpr int kGroups = kKeyDim <= 128 ? 2 : 1;
+  static constexpr int kGroups = most_groups(kKeyDim);
   static constexpr int kSlots = (kHopper ? 4 : 2) * kGroups;  // as many as shared memory takes
   static constexpr int kStateWarps = kGroups * kWarpgroupWarps;
   static constexpr int kThreads = (kStateWarps + kSlots) * kWarpSize;
 
-  // Only a block of 512 threads is short of registers.
+  // Only a block of 512 threads with a wide state needs to move registers to it.
   static constexpr int kRegisters = 128;
-  static constexpr int kStateRegisters = kThreads == 512 ? 144 : kRegisters;
+  static constexpr int kStateRegisters = kThreads == 512 && kKeyDim == 128 ? 144 : kRegisters;
   static constexpr int kPreparerRegisters = 2 * kRegisters - kStateRegisters;
 
   struct Shared {
@@ -50,12 +50,21 @@ HW_DEVICE std::int64_t sequence_by_length(const Sequences& sequences, std::int64
 
 HW_DEVICE Job find_job(const ScanParams& params, int groups) {
   const Problem& problem = params.problem;
-  const unsigned slices = ceil_div(problem.value_dim, groups * kPanel);
-  const std::int64_t sequence =
-      sequence_by_length(problem.sequences, blockIdx.x / slices / problem.value_heads);
-  const Span span = problem.sequences.span(sequence);
+  const Sequences& sequences = problem.sequences;
+  const unsigned slices = ceil_div(params.state_columns(), groups * kPanel);
+  std::int64_t state = blockIdx.x / slices / problem.value_heads;
+  Block part;
+  if (params.segment == 0) {
+    state = sequence_by_length(sequences, state);
+    part = {state, sequences.span(state)};
+  } else {
+    part = sequences.block(state, params.segment);
+  }
+  const Span& span = part.span;
   const int head = static_cast<int>(blockIdx.x / slices % problem.value_heads);
-  return {.sequence = static_cast<int>(sequence),
+  return {.state = static_cast<int>(state),
+          .first_block = sequences.first_block(part.sequence, kBlock) +
+                         (span.begin - sequences.span(part.sequence).begin) / kBlock,
           .batch = static_cast<int>(span.batch),
           .begin = static_cast<int>(span.begin),
           .length = static_cast<int>(span.length),
@@ -76,15 +85,19 @@ HW_DEVICE void hold_state(const ScanParams& params, const Job& job, typename Con
     for (unsigned step = 0; step < job.chunks; ++step) {
       auto& slot = shared.slots[step % Config::kSlots];
       slot.ready.wait(step / Config::kSlots);
-      take(slot, step);
+      slot.delicate ? take(Fine{}, slot, job.chunk_at(step)) : take(Coarse{}, slot, job.chunk_at(step));
       slot.consumed.arrive();
     }
   };
-  state.read(params.first_state);
+  params.summarize ? state.set_identity() : state.read(params.first_state);
   if (job.reverse) {
-    for_each_chunk([&](auto& slot, int step) { state.step_backward(slot, step); });
+    for_each_chunk([&]<typename Precision>(Precision, auto& slot, int chunk) {
+      state.template step_backward<Precision>(slot, chunk);
+    });
   } else {
-    for_each_chunk([&](auto& slot, int step) { state.step_forward(slot, step); });
+    for_each_chunk([&]<typename Precision>(Precision, auto& slot, int chunk) {
+      state.template step_forward<Precision>(slot, chunk);
+    });
   }
   state.write(params.last_state);
 }
@@ -99,10 +112,13 @@ HW_DEVICE void fill_slot(const ScanParams& params, const typename Config::Loader
   for (int step = index, round = 0; step < job.chunks; step += Config::kSlots, ++round) {
     if (round > 0) slot.consumed.wait(round - 1);
     loader.start(slot, job, step);
-    const PerRow beta = preparer.load_beta(job.tokens_at(step));
-    if (step + Config::kSlots < job.chunks) loader.look_ahead(slot, job, step + Config::kSlots);
+    if (const int next = step + Config::kSlots; next < job.chunks) {
+      loader.look_ahead(slot, job, next);
+      preparer.prefetch_beta(next);
+    }
+    const float beta = preparer.load_beta(step);
     loader.finish(slot, job, step, round);
-    preparer.prepare(job.tokens_at(step), beta);
+    preparer.prepare(step, beta);
     slot.ready.arrive();
   }
 }
@@ -114,7 +130,8 @@ __global__ __launch_bounds__(Config::kThreads, 1) void scan_kernel(const __grid_
                                                                    int groups) {
   auto& shared = shared_memory<typename Config::Shared>();
   const Job job = find_job(params, groups);
-  shared.gate.fill(params.problem, job.head);
+  if (params.segment != 0 && job.length == 0) return;
+  shared.gate.fill(params.problem, job.head, Config::kPanels * kPanel, threadIdx.x, Config::kThreads);
   if (threadIdx.x < Config::kSlots) {
     shared.slots[threadIdx.x].loaded.init(1);
     shared.slots[threadIdx.x].ready.init(1);
@@ -135,8 +152,10 @@ __global__ __launch_bounds__(Config::kThreads, 1) void scan_kernel(const __grid_
 template <typename Config>
 void launch_scan(const ScanParams& params, cudaStream_t stream) {
   const Problem& problem = params.problem;
-  const std::int64_t heads = problem.sequences.count * problem.value_heads;
-  const int panels = ceil_div(problem.value_dim, kPanel);
+  const std::int64_t heads =
+      problem.value_heads *
+      (params.segment == 0 ? problem.sequences.count : problem.sequences.block_capacity(params.segment));
+  const int panels = ceil_div(params.state_columns(), kPanel);
   // Blocks that share a head repeat its preparation, which is worth it only on multiprocessors that would
   // idle.
   const bool spread = heads * panels <= device_info(problem.device.index).multiprocessors;

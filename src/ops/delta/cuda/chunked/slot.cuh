@@ -3,7 +3,8 @@
 
 #include "cuda/barrier.cuh"
 #include "cuda/warpgroup.cuh"
-#include "ops/delta/cuda/chunked/decay.cuh"
+#include "ops/delta/cuda/chunked/gate.cuh"
+#include "ops/delta/cuda/chunked/solve.cuh"
 
 namespace headwater::delta::cuda::chunked {
 
@@ -13,7 +14,8 @@ using WideStrip = Tile<float, kChunk, kPanel / 2>;
 struct Panel {
   // Neighbours, so that one product reads the state with both. They arrive raw and become Kh and Qh.
   Strip k, q;
-  Strip k_to_end, scratch;
+  Strip k_to_end;  // Kw
+  Strip scratch;   // in the end, for a delicate chunk, the remainder of Kw
 
   // The raw gate arrives where nothing is needed yet. In fp32 it comes in two halves.
   HW_DEVICE Strip& gate() { return k_to_end; }
@@ -26,15 +28,17 @@ struct alignas(1024) Slot {
 
   Panel panels[kPanels];
   Strip values[kGroups];                 // one for each warpgroup, which also stages its results there
-  HalfTile<2 * kChunk, kChunk> solved;   // T - I above W
+  Solver solver;                         // T - I above W
   ColumnVector<kPanels * kPanel> decay;  // over the whole chunk
   ColumnVector<kChunk> k_scale, q_scale, write_scale;  // r, rq and c = beta r
+  bool delicate;
   Barrier loaded, ready, consumed;
 };
 
 // The part of the problem that one block of the grid scans.
 struct Job {
-  int sequence;
+  int state;  // the index of the sequence, or of the segment
+  std::int64_t first_block;
   int batch, begin, length;
   int head, key_head;
   int first_value;

@@ -1,26 +1,34 @@
 // The triangular solve of one chunk, by one warp.
 #pragma once
 
-#include "cuda/tile.cuh"
+#include "cuda/split.cuh"
 
 namespace headwater::delta::cuda::chunked {
 
 using namespace headwater::cuda;
 
-using System = Tile<float, 2 * kFragmentSize, kFragmentSize>;
+union Solver {
+  using System = Tile<float, 2 * kFragmentSize, kFragmentSize>;
+  System system;
+  Split<HalfTile<2 * kFragmentSize, kFragmentSize>> solved;
+};
 
 // With T = (I + L)^-1 for a strictly lower L, writes T - I above M T.
 //
 // Each of those 32 rows solves x (I + L) = b, for a row b of -L or of M, so each lane substitutes for one, in
 // fp32. Series in powers of L would suit tensor cores, but they blow up when keys are nearly parallel.
-HW_DEVICE void solve(const Fragment& minus_l, const Fragment& m, System& system,
-                     HalfTile<2 * kFragmentSize, kFragmentSize>& solved) {
+HW_DEVICE void solve(const Fragment& minus_l, const Fragment& m, bool with_remainders, Solver& solver) {
+  using System = Solver::System;
+  System& system = solver.system;
+  const unsigned lane = fresh_thread_id() % kWarpSize;
 #pragma unroll
   for (int i = 0; i < Fragment::kElements; i += 2) {
-    const int row = Fragment::row(i);
-    const int column = Fragment::column(i);
-    reinterpret_cast<float2&>(system.at(row, column)) = {minus_l[i], minus_l[i + 1]};
-    reinterpret_cast<float2&>(system.at(kFragmentSize + row, column)) = {m[i], m[i + 1]};
+    const auto pair_at = [&](int first_row) -> float2& {
+      uint4& piece = system.piece(first_row + 8 * Fragment::row_slot(i), i / 4 * 2, lane / 4, lane % 4 / 2);
+      return reinterpret_cast<float2*>(&piece)[lane % 2];
+    };
+    pair_at(0) = {minus_l[i], minus_l[i + 1]};
+    pair_at(kFragmentSize) = {m[i], m[i + 1]};
   }
   __syncwarp();
 
@@ -30,7 +38,7 @@ HW_DEVICE void solve(const Fragment& minus_l, const Fragment& m, System& system,
   };
   float x[kFragmentSize];
 #pragma unroll
-  for (int piece = 0; piece < System::kPieces; ++piece) read(lane_id(), piece, x + 4 * piece);
+  for (int piece = 0; piece < System::kPieces; ++piece) read(lane, piece, x + 4 * piece);
 #pragma unroll
   for (int i = kFragmentSize - 1; i > 0; --i) {
     float row[kFragmentSize];
@@ -41,11 +49,15 @@ HW_DEVICE void solve(const Fragment& minus_l, const Fragment& m, System& system,
     }
   }
 
+  __syncwarp();  // the solution takes the system's place
 #pragma unroll
   for (int piece = 0; piece < 2; ++piece) {
-    const float* y = x + 8 * piece;
-    solved.piece(lane_id(), piece) = {pack<bf16>(y[0], y[1]), pack<bf16>(y[2], y[3]), pack<bf16>(y[4], y[5]),
-                                      pack<bf16>(y[6], y[7])};
+    const Fragment eight = generate([&](int i) { return x[8 * piece + i]; });
+    const auto write = [&](auto& tile, const Left& y) {
+      tile.piece(lane, piece) = {y.x[0], y.x[1], y.x[2], y.x[3]};
+    };
+    write(solver.solved.high, narrow(eight));
+    if (with_remainders) write(solver.solved.low, remainder(eight, narrow(eight)));
   }
 }
 

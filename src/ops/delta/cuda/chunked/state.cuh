@@ -22,12 +22,20 @@ class State {
         group_(warp / kWarpgroupWarps),
         column_(warp % kWarpgroupWarps * kFragmentSize),
         first_value_(job.first_value + warp * kFragmentSize),
-        first_block_(params.problem.sequences.first_block(job.sequence, kBlock)),
-        output_(sequence_window(params.output)),
-        errors_(sequence_window(params.errors)) {}
+        output_(sequence_window(params.output)) {}
 
   HW_DEVICE void read(const View& view) {
     for_each_element(view, [](float& x, const float& stored) { x = stored; });
+  }
+
+  HW_DEVICE void set_identity() {
+    const int first_key = first_value_ - params_.identity_column();
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      s_[f] = generate([&](int i) {
+        return f * kFragmentSize == first_key && Fragment::row(i) == Fragment::column(i) ? 1.0F : 0.0F;
+      });
+    }
   }
 
   HW_DEVICE void write(const View& view) {
@@ -35,75 +43,101 @@ class State {
   }
 
   //   R = V - r Kh S      E = T R      O = rq (Qh S + W R)      S' = decay S + Kw^T (c E)
-  HW_DEVICE void step_forward(ChunkSlot& slot, int step) {
+  template <typename Precision>
+  HW_DEVICE void step_forward(ChunkSlot& slot, int chunk) {
     Fragment reads[2];
-    Left operand[kFragments];
-    narrow_state(operand, step, step % kChunksPerBlock == 0);
+    const Operand state = narrow_state(chunk, chunk % kChunksPerBlock == 0);
     begin_products(reads);
-#pragma unroll
-    for (int f = 0; f < kFragments; ++f) {
-      multiply_by_transposed(reads, operand[f], &slot.panels[f / kStripFragments].k,
-                             f % kStripFragments * kFragmentSize);
-    }
+    add_reads(reads, state, slot, &Panel::k);
     commit_products();
-    apply_decay(slot);
-    const Fragment v = load_input(slot);
-    const PerColumn k_scale = slot.k_scale.load();
     finish_products(reads);
 
+    const Fragment v = load_input(slot);
+    const PerColumn k_scale = slot.k_scale.load();
+    apply_decay(slot);
     Fragment errors = generate([&](int i) { return v[i] - k_scale[i] * reads[0][i]; });
-    const Left residual = narrow(errors);
-    multiply(errors, residual, load<Right>(slot.solved));
-    multiply(reads[1], residual, load<Right>(slot.solved, kChunk));
-    const Left update = narrow(errors * slot.write_scale.load());
+    const auto residual = Precision::round(errors);
+    const auto& solved = Precision::part(slot.solver.solved);
+    multiply(errors, residual, load<Right>(solved));
+    multiply(reads[1], residual, load<Right>(solved, kChunk));
+    const auto update = Precision::round(errors * slot.write_scale.load());
 
     begin_products(s_);
-#pragma unroll
-    for (int p = 0; p < kPanels; ++p) multiply_by(s_ + p * kStripFragments, update, slot.panels[p].k_to_end);
+    add_writes(update, slot, &Panel::k_to_end);
+    if constexpr (Precision::kSplit) add_writes(update.high, slot, &Panel::scratch);
     commit_products();
-    if (params_.output) emit(slot, narrow<T>(reads[1] * slot.q_scale.load()), output_, step);
-    if (params_.errors) emit(slot, narrow(errors), errors_, step);
+    if (params_.output) emit(slot, narrow<T>(reads[1] * slot.q_scale.load()), output_, chunk);
+    if (params_.errors) {
+      emit(slot, narrow(errors), sequence_window(params_.errors), chunk);
+      if constexpr (Precision::kSplit) emit_remainder(slot, remainder(errors, narrow(errors)), chunk);
+    }
     finish_products(s_);
   }
 
   //   dV = T^T (c Kw dS') + W^T (rq dO)      dS = decay dS' + Qh^T (rq dO) - Kh^T (r dV)
-  HW_DEVICE void step_backward(ChunkSlot& slot, int step) {
+  template <typename Precision>
+  HW_DEVICE void step_backward(ChunkSlot& slot, int chunk) {
     Fragment reads[1];
-    Left operand[kFragments];
-    const int chunk = job_.chunk_at(step);
-    narrow_state(operand, chunk, step == 0 || chunk % kChunksPerBlock == kChunksPerBlock - 1);
-    apply_decay(slot);
+    const Operand state =
+        narrow_state(chunk, chunk == job_.chunks - 1 || chunk % kChunksPerBlock == kChunksPerBlock - 1);
     begin_products(reads);
-#pragma unroll
-    for (int f = 0; f < kFragments; ++f) {
-      multiply_by_transposed(reads, operand[f], &slot.panels[f / kStripFragments].k_to_end,
-                             f % kStripFragments * kFragmentSize);
-    }
+    add_reads(reads, state, slot, &Panel::k_to_end);
+    if constexpr (Precision::kSplit) add_reads(reads, state, slot, &Panel::scratch);
     commit_products();
-    const Left d_o = narrow(load_input(slot) * slot.q_scale.load());
     finish_products(reads);
 
+    Fragment input = load_input(slot);
+    if constexpr (Precision::kSplit) input = widen(as_seen_later(input));
+    const auto d_o = Precision::round(input * slot.q_scale.load());
+    apply_decay(slot);
     Fragment dv = reads[0] * slot.write_scale.load();
-    multiply(dv, narrow(dv), load_transposed<Right>(slot.solved));
-    multiply(dv, d_o, load_transposed<Right>(slot.solved, kChunk));
+    const auto& solved = Precision::part(slot.solver.solved);
+    multiply(dv, Precision::round(dv), load_transposed<Right>(solved));
+    multiply(dv, d_o, load_transposed<Right>(solved, kChunk));
     const PerColumn k_scale = slot.k_scale.load();
-    const Left d_read = narrow(generate([&](int i) { return -k_scale[i] * dv[i]; }));
+    const auto d_read = Precision::round(generate([&](int i) { return -k_scale[i] * dv[i]; }));
 
     begin_products(s_);
-#pragma unroll
-    for (int p = 0; p < kPanels; ++p) {
-      multiply_by(s_ + p * kStripFragments, d_o, slot.panels[p].q);
-    }
-#pragma unroll
-    for (int p = 0; p < kPanels; ++p) multiply_by(s_ + p * kStripFragments, d_read, slot.panels[p].k);
+    add_writes(d_o, slot, &Panel::q);
+    add_writes(d_read, slot, &Panel::k);
     commit_products();
-    emit(slot, narrow<T>(dv), output_, chunk);
+    if (params_.output) {
+      emit(slot, narrow<T>(dv), output_, chunk);
+      if constexpr (Precision::kSplit) emit_remainder(slot, remainder(dv, as_seen_later(dv)), chunk);
+    }
     finish_products(s_);
   }
 
  private:
   static constexpr int kPanels = Config::kPanels;
   static constexpr int kFragments = kPanels * kStripFragments;
+
+  struct Operand {
+    Left fragments[kFragments];
+  };
+
+  // The gradient kernel reads a tensor of T, and rounds that to bf16.
+  static HW_DEVICE Left as_seen_later(const Fragment& a) { return narrow(widen<T>(narrow<T>(a))); }
+
+  template <int kStrips>
+  static HW_DEVICE void add_reads(Fragment (&reads)[kStrips], const Operand& state, const ChunkSlot& slot,
+                                  Strip Panel::*first) {
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      multiply_by_transposed(reads, state.fragments[f], &(slot.panels[f / kStripFragments].*first),
+                             f % kStripFragments * kFragmentSize);
+    }
+  }
+
+  HW_DEVICE void add_writes(const Left& values, const ChunkSlot& slot, Strip Panel::*keys) {
+#pragma unroll
+    for (int p = 0; p < kPanels; ++p) multiply_by(s_ + p * kStripFragments, values, slot.panels[p].*keys);
+  }
+
+  HW_DEVICE void add_writes(const Split<Left>& values, const ChunkSlot& slot, Strip Panel::*keys) {
+    add_writes(values.high, slot, keys);
+    add_writes(values.low, slot, keys);
+  }
 
   template <typename F>
   HW_DEVICE void for_each_element(const View& view, F f) {
@@ -112,8 +146,8 @@ class State {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int value = first_value_ + Fragment::row(2 * r);
-      if (value >= params_.problem.value_dim) continue;
-      float* stored = view.at<float>(job_.sequence, job_.head, Fragment::column(0), value);
+      if (value >= params_.state_columns()) continue;
+      float* stored = view.at<float>(job_.state, job_.head, Fragment::column(0), value);
 #pragma unroll
       for (int key = 0; key < kPanels * kPanel; key += 8, stored += 8 * view.stride[2]) {
         Fragment& fragment = s_[key / kFragmentSize];
@@ -124,19 +158,23 @@ class State {
     }
   }
 
-  HW_DEVICE void narrow_state(Left (&operand)[kFragments], int chunk, bool enters_block) const {
+  // Also the checkpoint, if the scan enters a block here.
+  HW_DEVICE Operand narrow_state(int chunk, bool enters_block) const {
+    Operand state;
 #pragma unroll
-    for (int f = 0; f < kFragments; ++f) operand[f] = narrow(s_[f]);
+    for (int f = 0; f < kFragments; ++f) state.fragments[f] = narrow(s_[f]);
     const Checkpoints& checkpoints = params_.checkpoints;
     const int value_group = first_value_ / kFragmentSize;
-    if (checkpoints.data == nullptr || !enters_block || value_group >= checkpoints.value_groups) return;
-    uint4* const first =
-        checkpoints.at(first_block_ + chunk / kChunksPerBlock, job_.head, 0, value_group) + lane_id();
+    if (checkpoints.data != nullptr && enters_block && value_group < checkpoints.value_groups) {
+      uint4* const first =
+          checkpoints.at(job_.first_block + chunk / kChunksPerBlock, job_.head, 0, value_group) + lane_id();
 #pragma unroll
-    for (int f = 0; f < kFragments; ++f) {
-      const std::uint32_t* x = operand[f].x;
-      first[f * kWarpSize] = {x[0], x[1], x[2], x[3]};
+      for (int f = 0; f < kFragments; ++f) {
+        const std::uint32_t* x = state.fragments[f].x;
+        first[f * kWarpSize] = {x[0], x[1], x[2], x[3]};
+      }
     }
+    return state;
   }
 
   HW_DEVICE void apply_decay(const ChunkSlot& slot) {
@@ -156,10 +194,13 @@ class State {
     write_back(slot.values[group_], column_, to.from_row(chunk * kChunk));
   }
 
+  HW_DEVICE void emit_remainder(ChunkSlot& slot, const Left& result, int chunk) const {
+    emit(slot, result, sequence_window(params_.remainders.values), chunk);
+  }
+
   HW_DEVICE Window<std::uint16_t> sequence_window(const TokenView& tensor) const {
-    auto whole = window(tensor, {job_.batch, job_.begin, job_.length}, job_.head).from_column(first_value_);
-    whole.vectors |= Config::kVectorsOnly;
-    return whole;
+    const auto whole = window(tensor, {job_.batch, job_.begin, job_.length}, job_.head);
+    return (Config::kVectorsOnly ? whole.known_vectors() : whole).from_column(first_value_);
   }
 
   const ScanParams& params_;
@@ -167,8 +208,7 @@ class State {
   const int group_;
   const int column_;
   const int first_value_;
-  const std::int64_t first_block_;
-  const Window<std::uint16_t> output_, errors_;
+  const Window<std::uint16_t> output_;
   Fragment s_[kFragments];
 };
 

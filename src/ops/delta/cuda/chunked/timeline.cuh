@@ -34,105 +34,61 @@ HW_DEVICE PerRow running_sum(Fragment& a, PerRow carry = {}) {
 // The gate of one warp's 16 channels over a block.
 class BlockGate {
  public:
+  struct Slopes {
+    Fragment raw, a_log;
+  };
+
   HW_DEVICE BlockGate(const GradientParams& params, const BlockJob& job, const BlockTiles& block,
                       ChannelTiles& tiles, int first_channel)
       : params_(params),
         job_(job),
+        block_(block),
         tiles_(tiles),
-        channel_(first_channel + Fragment::row(0)),
-        gates_{block.gate[channel_], block.gate[channel_ + 8]},
-        to_bits_{{channel_ < params.g.dim ? kLog2E : 0.0F, channel_ + 8 < params.g.dim ? kLog2E : 0.0F}} {}
+        channel_(first_channel + Fragment::row(0)) {}
 
-  // Each token's own log decay, in bits. Padding does not decay.
-  HW_DEVICE void log_decays(Fragment (&g)[kChunksPerBlock]) const {
-    read(g);
+  // Each token's own log decay, in bits. Tokens past the end have none, and no slopes.
+  HW_DEVICE Fragment log_decays(int chunk, Slopes& slopes) const {
+    const ChannelGate channels[] = {block_.gate.channels[channel_], block_.gate.channels[channel_ + 8]};
+    Fragment g = read(chunk);
     with_gate_form(params_.problem.gate.form, [&](GateForm form) {
 #pragma unroll
-      for (Fragment& x : g) x = generate([&](int i) { return max_or_nan(bits(form, x, i), kSteepest); });
-    });
-    clear_padding(g);
-  }
-
-  // From the log decays' gradients to the raw gate's, in its tile, and to this block's part of the
-  // parameters'.
-  HW_DEVICE void differentiate(Fragment (&dg)[kChunksPerBlock]) const {
-    Fragment raw[kChunksPerBlock];
-    read(raw);
-    clear_padding(dg);
-    PerRow d_bias, d_a_log;
-    with_gate_form(params_.problem.gate.form, [&](GateForm form) {
-#pragma unroll
-      for (int n = 0; n < kChunksPerBlock * Fragment::kElements; ++n) {
-        const int chunk = n / Fragment::kElements, i = n % Fragment::kElements, r = Fragment::row_slot(i);
-        // Where the decay underflows, the gradient does too, and the sum that stands for it is only rounding.
-        const float d_log_decay = bits(form, raw[chunk], i) <= kSteepest ? 0.0F : dg[chunk][i];
-        const GateGradient d =
-            gates_[r].gradient(form, params_.problem.gate.lower_bound, raw[chunk][i], d_log_decay);
-        dg[chunk][i] = d.raw;
-        d_bias.x[r] += d.raw;
-        d_a_log.x[r] += d.a_log;
+      for (int i = 0; i < Fragment::kElements; ++i) {
+        const Decay decay = channels[Fragment::row_slot(i)](form, g[i]);
+        g[i] = decay.bits;
+        slopes.raw[i] = decay.slope.raw;
+        slopes.a_log[i] = decay.slope.a_log;
       }
     });
-    __syncwarp();  // all have read the raw gate
-    write(dg);
-    if (params_.gate_sums.a_log != nullptr) write_sums(d_a_log, d_bias);
-  }
-
- private:
-  HW_DEVICE float bits(GateForm form, const Fragment& raw, int i) const {
-    return to_bits_[i] *
-           gates_[Fragment::row_slot(i)].log_decay(form, params_.problem.gate.lower_bound, raw[i]);
-  }
-
-  HW_DEVICE void clear_padding(Fragment (&g)[kChunksPerBlock]) const {
-    const int length = static_cast<int>(job_.tokens.length);
-    if (length == kBlock) return;
+    const int length = static_cast<int>(job_.tokens.length) - kChunk * chunk;
+    if (length < kChunk) {
 #pragma unroll
-    for (int c = 0; c < kChunksPerBlock; ++c) {
-      g[c] = generate([&](int i) { return kChunk * c + token_of(i) < length ? g[c][i] : 0.0F; });
+      for (int i = 0; i < Fragment::kElements; ++i) {
+        if (token_of(i) >= length) g[i] = slopes.raw[i] = slopes.a_log[i] = 0.0F;
+      }
+    }
+    return g;
+  }
+
+  // The raw gate's gradient replaces it in its tile.
+  HW_DEVICE void differentiate(int chunk, const Fragment& d_log_decay, const Slopes& slopes) {
+    const Fragment d_raw = d_log_decay * slopes.raw;
+    write(d_raw, chunk);
+#pragma unroll
+    for (int i = 0; i < Fragment::kElements; ++i) {
+      d_bias_.x[Fragment::row_slot(i)] += d_raw[i];
+      d_a_log_.x[Fragment::row_slot(i)] += d_log_decay[i] * slopes.a_log[i];
     }
   }
 
-  HW_DEVICE float& wide(int chunk, int i) const {
-    return (&tiles_.wide_g.at(Fragment::column(i), Fragment::row(i)))[chunk * kChunk * kFragmentSize];
-  }
-
-  template <typename F>
-  static HW_DEVICE void for_each_chunk(F f) {
-#pragma unroll
-    for (int c = 0; c < kChunksPerBlock; ++c) f(c);
-  }
-
-  HW_DEVICE void read(Fragment (&g)[kChunksPerBlock]) const {
-    if (params_.g.view.dtype == DType::kBFloat16) {
-      for_each_chunk([&](int c) { g[c] = widen<bf16>(load_transposed<Left>(tiles_.g, kChunk * c)); });
-    } else if (params_.g.view.dtype == DType::kFloat16) {
-      for_each_chunk([&](int c) { g[c] = widen<fp16>(load_transposed<Left>(tiles_.g, kChunk * c)); });
-    } else {
-      for_each_chunk([&](int c) { g[c] = generate([&](int i) { return wide(c, i); }); });
-    }
-  }
-
-  HW_DEVICE void write(const Fragment (&g)[kChunksPerBlock]) const {
-    if (params_.g.view.dtype == DType::kBFloat16) {
-      for_each_chunk([&](int c) { store_transposed(narrow<bf16>(g[c]), tiles_.g, kChunk * c); });
-    } else if (params_.g.view.dtype == DType::kFloat16) {
-      for_each_chunk([&](int c) { store_transposed(narrow<fp16>(g[c]), tiles_.g, kChunk * c); });
-    } else {
-      for_each_chunk([&](int c) {
-#pragma unroll
-        for (int i = 0; i < Fragment::kElements; ++i) wide(c, i) = g[c][i];
-      });
-    }
-  }
-
-  HW_DEVICE void write_sums(const PerRow& d_a_log, const PerRow& d_bias) const {
+  // This block's part of the parameters' gradients.
+  HW_DEVICE void write_sums() const {
     const GateSums& sums = params_.gate_sums;
+    if (sums.a_log == nullptr) return;
     const std::int64_t first = (job_.number * sums.heads + job_.head) * sums.dim + channel_;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float a_log = sum_over_row(d_a_log.x[r]);
-      const float bias = sum_over_row(d_bias.x[r]);
+      const float a_log = sum_over_row(d_a_log_.x[r]);
+      const float bias = sum_over_row(d_bias_.x[r]);
       if (lane_id() % 4 == 0 && channel_ + 8 * r < sums.dim) {
         sums.a_log[first + 8 * r] = a_log;
         sums.dt_bias[first + 8 * r] = bias;
@@ -140,12 +96,35 @@ class BlockGate {
     }
   }
 
+ private:
+  HW_DEVICE float& wide(int chunk, int i) const {
+    return (&tiles_.wide_g.at(Fragment::column(i), Fragment::row(i)))[chunk * kChunk * kFragmentSize];
+  }
+
+  HW_DEVICE Fragment read(int chunk) const {
+    const DType dtype = params_.g.view.dtype;
+    if (dtype == DType::kFloat32) return generate([&](int i) { return wide(chunk, i); });
+    const Left raw = load_transposed<Left>(tiles_.g, kChunk * chunk);
+    return dtype == DType::kBFloat16 ? widen<bf16>(raw) : widen<fp16>(raw);
+  }
+
+  HW_DEVICE void write(const Fragment& g, int chunk) const {
+    const DType dtype = params_.g.view.dtype;
+    if (dtype == DType::kFloat32) {
+#pragma unroll
+      for (int i = 0; i < Fragment::kElements; ++i) wide(chunk, i) = g[i];
+    } else {
+      store_transposed(dtype == DType::kBFloat16 ? narrow<bf16>(g) : narrow<fp16>(g), tiles_.g,
+                       kChunk * chunk);
+    }
+  }
+
   const GradientParams& params_;
   const BlockJob& job_;
+  const BlockTiles& block_;
   ChannelTiles& tiles_;
   const int channel_;  // of the lane's first row
-  const GateChannel gates_[2];
-  const PerRow to_bits_;
+  PerRow d_a_log_, d_bias_;
 };
 
 }  // namespace headwater::delta::cuda::chunked

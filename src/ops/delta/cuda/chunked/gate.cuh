@@ -1,0 +1,84 @@
+// From the raw gate to a token's log decay in bits.
+//
+// These are the gates of cuda/activations.cuh with their constants folded for base 2, and with the precision
+// that 16-bit operands can use. They are a third of the work of preparing a chunk.
+#pragma once
+
+#include "ops/delta/cuda/chunked/decay.cuh"
+
+namespace headwater::delta::cuda::chunked {
+
+// Calls f with the form as a constant, so that an unrolled loop in it holds no branch.
+template <typename F>
+HW_DEVICE void with_gate_form(GateForm form, F f) {
+  if (form == GateForm::kSoftplus) {
+    f(GateForm::kSoftplus);
+  } else if (form == GateForm::kBounded) {
+    f(GateForm::kBounded);
+  } else {
+    f(GateForm::kNone);
+  }
+}
+
+struct Decay {
+  float bits;
+  GateGradient slope;  // of the natural log decay
+};
+
+// One channel. The default is for padding, which does not decay.
+struct alignas(16) ChannelGate {
+  float bias = 0.0F;
+  float gain = 0.0F;
+  float weight = 0.0F;
+
+  static HW_DEVICE ChannelGate load(const GateParams& gate, int head, int channel) {
+    const auto [rate, bias] = GateChannel::load(gate, head, channel);
+    const auto in_bits = [](float negative) { return max_or_nan(kLog2E * negative, -FLT_MAX); };
+    if (gate.form == GateForm::kSoftplus) return {.bias = kLog2E * bias, .weight = -rate};
+    if (gate.form == GateForm::kBounded) return {bias, in_bits(-rate), in_bits(gate.lower_bound)};
+    return {.weight = kLog2E};
+  }
+
+  // Where the decay underflows its slopes are zero, so that rounding in its gradient goes no further.
+  HW_DEVICE Decay operator()(GateForm form, float raw) const {
+    const Decay decay = form == GateForm::kSoftplus  ? unbounded(raw)
+                        : form == GateForm::kBounded ? bounded(raw)
+                                                     : Decay{weight * raw, {1.0F, 0.0F}};
+    return {max_or_nan(decay.bits, kSteepest), decay.bits <= kSteepest ? GateGradient{} : decay.slope};
+  }
+
+ private:
+  // The polynomial is log2(1 + e) / e on [0, 1] to within 7e-5, and exact at 0.
+  HW_DEVICE Decay unbounded(float raw) const {
+    const float x = fmaf(raw, kLog2E, bias);
+    const float e = exp2_fast(-fabsf(x));
+    const float p =
+        fmaf(fmaf(fmaf(fmaf(0.06218713F, e, -0.23279416F), e, 0.44611524F), e, -0.71813654F), e, kLog2E);
+    const float bits = weight * fmaf(p, e, fmaxf(x, 0.0F));
+    return {bits, {weight * (x > 0.0F ? 1.0F : e) * reciprocal(1.0F + e), kLn2 * bits}};
+  }
+
+  HW_DEVICE Decay bounded(float raw) const {
+    const float x = raw + bias;
+    const float s = reciprocal(1.0F + exp2_fast(gain * x));
+    const float slope = fmaf(-s, s, s) * (-kLn2 * gain) * (kLn2 * weight);
+    return {weight * s, {slope, slope == 0.0F ? 0.0F : slope * x}};
+  }
+};
+
+// A head's channels, in shared memory.
+template <int kChannels>
+struct GateTable {
+  ChannelGate channels[kChannels];
+
+  // By `threads` threads, with a barrier before the first use.
+  HW_DEVICE void fill(const Problem& problem, int head, int padded_dim, int thread, int threads) {
+#pragma unroll 1
+    for (int channel = thread; channel < padded_dim; channel += threads) {
+      channels[channel] =
+          channel < problem.key_dim ? ChannelGate::load(problem.gate, head, channel) : ChannelGate{};
+    }
+  }
+};
+
+}  // namespace headwater::delta::cuda::chunked

@@ -1,0 +1,84 @@
+// The L2 norm's share of the gradient of q or k, which needs whole rows:
+//
+//   dx = d - x (x . d) / (x . x + epsilon)
+//
+// The block has just written d, so it comes back from L2.
+#pragma once
+
+#include "cuda/piece.cuh"
+#include "ops/delta/cuda/chunked/block.cuh"
+
+namespace headwater::delta::cuda::chunked {
+
+inline constexpr int kRowLanes = kPanel / Piece<bf16>::kSize;
+inline constexpr int kRowsAtOnce = kBlockThreads / kRowLanes;
+
+// A lane's part of one row: a piece of every panel.
+template <typename T, int kPanels>
+struct RowPart {
+  Piece<T> x[kPanels], d[kPanels];
+
+  HW_DEVICE void read(const Window<std::uint16_t>& inputs, const Window<std::uint16_t>& gradients) {
+#pragma unroll
+    for (int p = 0; p < kPanels; ++p) {
+      x[p] = Piece<T>::read(inputs.from_column(p * kPanel));
+      d[p] = Piece<T>::read(gradients.from_column(p * kPanel));
+    }
+  }
+
+  HW_DEVICE void project(const Window<std::uint16_t>& gradients) const {
+    float square = 0.0F, along = 0.0F;
+#pragma unroll
+    for (int n = 0; n < kPanels * Piece<T>::kSize; ++n) {
+      const int p = n / Piece<T>::kSize, i = n % Piece<T>::kSize;
+      square += x[p][i] * x[p][i];
+      along += x[p][i] * d[p][i];
+    }
+#pragma unroll
+    for (int distance = 1; distance < kRowLanes; distance *= 2) {
+      square += __shfl_xor_sync(kAllLanes, square, distance);
+      along += __shfl_xor_sync(kAllLanes, along, distance);
+    }
+    along *= reciprocal(square + kL2NormEpsilon);
+#pragma unroll
+    for (int p = 0; p < kPanels; ++p) {
+      Piece<T>::generate([&](int i) {
+        return d[p][i] - along * x[p][i];
+      }).write(gradients.from_column(p * kPanel));
+    }
+  }
+};
+
+// A thread has the loads of kBatch rows in flight.
+template <typename T, int kPanels, int kBatch>
+HW_DEVICE void project_rows(const Window<std::uint16_t>& inputs, const Window<std::uint16_t>& gradients) {
+#pragma unroll 1
+  for (int first = 0; first < kBlock; first += kBatch * kRowsAtOnce) {
+    const auto own = [&](const Window<std::uint16_t>& all, int n) {
+      return all.from_row(first + threadIdx.x / kRowLanes)
+          .from_column(threadIdx.x % kRowLanes * Piece<T>::kSize)
+          .from_row(n * kRowsAtOnce);
+    };
+    RowPart<T, kPanels> parts[kBatch];
+#pragma unroll
+    for (int n = 0; n < kBatch; ++n) parts[n].read(own(inputs, n), own(gradients, n));
+#pragma unroll
+    for (int n = 0; n < kBatch; ++n) parts[n].project(own(gradients, n));
+  }
+}
+
+template <typename T>
+HW_DEVICE void differentiate_norms(const GradientParams& params, const BlockJob& job) {
+#pragma unroll 1
+  for (int n = 0; n < 2; ++n) {
+    const auto inputs = window(n == 0 ? params.q : params.k, job.tokens, job.key_head);
+    const auto gradients = window(n == 0 ? params.dq : params.dk, job.tokens, job.head);
+    if (params.problem.key_dim <= 2 * kPanel && inputs.vectors && gradients.vectors) {
+      project_rows<T, 2, kBlock / kRowsAtOnce>(inputs.known_vectors(), gradients.known_vectors());
+    } else {
+      project_rows<T, kMaxHeadDim / kPanel, 1>(inputs, gradients);
+    }
+  }
+}
+
+}  // namespace headwater::delta::cuda::chunked
