@@ -37,9 +37,4 @@ HW_DEVICE void fetch_box(void* to, const CUtensorMap& map, const Corner& at, Bar
       : "memory");
 }
 
-HW_DEVICE void prefetch_box(const CUtensorMap& map, const Corner& at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(at.column), "r"(at.head), "r"(at.token), "r"(at.batch));
-}
-
 }  // namespace headwater::cuda

@@ -71,7 +71,7 @@ template <int kThreads, int kColumns, typename AnyTile, typename E, typename Ord
 HW_DEVICE void for_each_element(AnyTile& tile, int first_column, const Window<E>& window, Order order,
                                 Move move) {
 #pragma unroll 1
-  for (unsigned i = threadIdx.x % kThreads; i < AnyTile::kRows * kColumns; i += kThreads) {
+  for (unsigned i = fresh_thread_id() % kThreads; i < AnyTile::kRows * kColumns; i += kThreads) {
     const int row = i / kColumns;
     const int column = i % kColumns;
     move(tile.at(row, first_column + column),
@@ -110,17 +110,16 @@ HW_DEVICE void write_back(const AnyTile& tile, int column, const Window<E>& to, 
   }
 }
 
-// Asks for up to kThreads / 2 tokens to be brought into L2, from `column` for at most `columns`.
+// Asks for up to kThreads / 2 tokens to be brought into L2.
 template <int kThreads>
-HW_DEVICE void prefetch(const TokenView& tensor, const Span& tokens, int head, int column = 0,
-                        int columns = kMaxHeadDim) {
+HW_DEVICE void prefetch(const TokenView& tensor, const Span& tokens, int head) {
   constexpr int kLine = 128;
   const int row = threadIdx.x % kThreads / 2;
   if (!tensor.vectors || row >= tokens.length) return;
   const int size = size_of(tensor.view.dtype);
   const char* first = static_cast<const char*>(tensor.view.data) +
-                      (tensor.view.offset(tokens.batch, tokens.begin + row, head) + column) * size;
-  const int bytes = min(columns, tensor.dim - column) * size;
+                      tensor.view.offset(tokens.batch, tokens.begin + row, head) * size;
+  const int bytes = tensor.dim * size;
 #pragma unroll 1
   for (int offset = threadIdx.x % 2 * kLine; offset < bytes; offset += 2 * kLine)
     prefetch_line(first + offset);

@@ -27,7 +27,9 @@ inline const char* isa_name(const ::testing::TestParamInfo<CpuIsa>& info) {
 
 }  // namespace headwater::testing
 
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define HW_SUITE_ON_EACH_ISA(suite)                                                                       \
   class suite : public OnEachIsa {};                                                                      \
   INSTANTIATE_TEST_SUITE_P(, suite, ::testing::Values(CpuIsa::kBaseline, CpuIsa::kAvx2, CpuIsa::kAvx512), \
                            isa_name)
+// NOLINTEND(bugprone-macro-parentheses)

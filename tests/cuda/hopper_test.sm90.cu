@@ -20,7 +20,6 @@ __global__ void copy_box(const __grid_constant__ CUtensorMap map, Corner corner,
   if (threadIdx.x == 0) shared.loaded.init(1);
   __syncthreads();
   if (elect_one()) {
-    prefetch_box(map, corner);
     expect_boxes(shared.loaded, 1);
     fetch_box(&shared.box, map, corner, shared.loaded);
   }

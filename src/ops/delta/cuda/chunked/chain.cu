@@ -2,7 +2,7 @@
 //
 // A segment turns the state S that enters it into A + B S, and its summary is [A | B]. A block carries eight
 // value columns of one head's S through the segments, and overwrites each A with the S that enters there.
-// Four lanes share a row.
+// Two lanes share a row.
 #include "cuda/launch.h"
 #include "cuda/scalar.cuh"
 #include "ops/delta/cuda/chunked/params.h"
@@ -13,44 +13,51 @@ namespace {
 using namespace headwater::cuda;
 
 constexpr int kColumns = 8;
-constexpr int kSharers = 4;
+constexpr int kSharers = 2;
 constexpr int kOwnColumns = kColumns / kSharers;
-constexpr int kBatch = 16;  // loads in flight
+constexpr int kStep = 4 * kSharers;  // keys that the lanes of a row take with one load each
+constexpr int kBatch = 8;            // loads in flight
 constexpr int kMostThreads = kMaxHeadDim * kSharers;
 
-struct alignas(16) Row {
-  float x[kColumns];
-};
+using Columns = float[kColumns][kMaxHeadDim];
 
-// The row of B, whose elements are `stride` apart, times S. All four lanes get it.
-HW_DEVICE Row multiply(const float* b, std::int64_t stride, const Row* s, int keys) {
-  Row sum{};
-#pragma unroll 1
-  for (int first = threadIdx.x % kSharers; first < keys; first += kBatch * kSharers) {
-    float weights[kBatch];
-#pragma unroll
-    for (int n = 0; n < kBatch; ++n) {
-      const int j = first + n * kSharers;
-      weights[n] = j < keys ? b[j * stride] : 0.0F;
-    }
-#pragma unroll
-    for (int n = 0; n < kBatch; ++n) {
-      const Row row = s[min(first + n * kSharers, keys - 1)];
-#pragma unroll
-      for (int c = 0; c < kColumns; ++c) sum.x[c] += weights[n] * row.x[c];
-    }
-  }
-#pragma unroll
-  for (float& x : sum.x) {
-    x += __shfl_xor_sync(kAllLanes, x, 1);
-    x += __shfl_xor_sync(kAllLanes, x, 2);
-  }
-  return sum;
+HW_DEVICE float dot(const float4& a, const float4& b) {
+  return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
 }
 
-__global__ __launch_bounds__(kMostThreads) void chain_kernel(const __grid_constant__ ScanParams scan,
-                                                             View first_state, View last_state) {
-  __shared__ Row states[2][kMaxHeadDim];
+// Adds a row of B times S to the lane's own columns.
+HW_DEVICE void add_product(float (&own)[kOwnColumns], const float* b, const Columns& s, int keys) {
+  const int sharer = threadIdx.x % kSharers;
+  float sums[kColumns] = {};
+#pragma unroll 1
+  for (int first = 4 * sharer; first < keys; first += kBatch * kStep) {
+    float4 weights[kBatch];
+#pragma unroll
+    for (int n = 0; n < kBatch; ++n) {
+      weights[n] =
+          first + n * kStep < keys ? reinterpret_cast<const float4&>(b[first + n * kStep]) : float4{};
+    }
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) {
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        sums[c] += dot(weights[n], reinterpret_cast<const float4&>(s[c][first + n * kStep]));
+      }
+    }
+  }
+#pragma unroll
+  for (int c = 0; c < kColumns; ++c) {
+    sums[c] += __shfl_xor_sync(kAllLanes, sums[c], 1);
+    if (c / kOwnColumns == sharer) own[c % kOwnColumns] += sums[c];
+  }
+}
+
+__global__ __launch_bounds__(kMostThreads, 1) void chain_kernel(const __grid_constant__ ScanParams scan,
+                                                                View first_state, View last_state) {
+  __shared__ alignas(16) Columns states[2];
+  for (int i = threadIdx.x; i < 2 * kColumns * kMaxHeadDim; i += blockDim.x) (&states[0][0][0])[i] = 0.0F;
+  __syncthreads();
+
   const Problem& problem = scan.problem;
   const View& summaries = scan.last_state;
   const unsigned slices = ceil_div(problem.value_dim, kColumns);
@@ -75,21 +82,19 @@ __global__ __launch_bounds__(kMostThreads) void chain_kernel(const __grid_consta
   const std::int64_t first = problem.sequences.first_block(sequence, scan.segment);
   for (int step = 0; step < segments; ++step) {
     const std::int64_t segment = first + (scan.reverse ? segments - 1 - step : step);
-    Row* const entering = states[step % 2];
-    if (live) reinterpret_cast<float2&>(entering[key].x[own]) = {s[0], s[1]};
+    float* const row = summaries.at<float>(segment, head, key);
+    Columns& entering = states[step % 2];
+    float leaving[kOwnColumns] = {};
     for_own_columns([&](int c) {
-      float& a = *summaries.at<float>(segment, head, key, value + c);
-      const float written = a;
-      a = s[c];
-      s[c] = written;
+      entering[own + c][key] = s[c];
+      leaving[c] = row[value + c];
     });
     __syncthreads();  // S is whole; and with two copies, no one still reads the one written next
-    const Row kept = multiply(summaries.at<float>(segment, head, key, scan.identity_column()),
-                              summaries.stride[3], entering, problem.key_dim);
-#pragma unroll
-    for (int c = 0; c < kColumns; ++c) {
-      if (c - c % kOwnColumns == own) s[c % kOwnColumns] += kept.x[c];
-    }
+    add_product(leaving, row + scan.identity_column(), entering, problem.key_dim);
+    for_own_columns([&](int c) {
+      row[value + c] = s[c];
+      s[c] = leaving[c];
+    });
   }
   if (last_state) {
     for_own_columns([&](int c) { *last_state.at<float>(sequence, head, key, value + c) = s[c]; });

@@ -67,6 +67,15 @@ HW_DEVICE void load_token_scales(BlockTiles& tiles, const GradientParams& params
   for (ChannelTiles& warp : tiles.warps) warp.dbeta[token] = 0.0F;
 }
 
+HW_DEVICE void write_dbeta(BlockTiles& block, const GradientParams& params, const BlockJob& job) {
+  if (threadIdx.x >= job.tokens.length) return;
+  const std::int64_t token = job.tokens.begin + threadIdx.x;
+  float sum = 0.0F;
+  for (ChannelTiles& warp : block.warps) sum += warp.dbeta[threadIdx.x];
+  store_float(params.dbeta, params.dbeta.offset(job.tokens.batch, token, job.head),
+              sum * block.beta_slope[threadIdx.x]);
+}
+
 template <typename T, typename Precision>
 HW_DEVICE void differentiate(const Values<T, Precision>& values, BlockTiles& block,
                              const GradientParams& params, const BlockJob& job) {
@@ -99,6 +108,9 @@ HW_DEVICE void differentiate(const Values<T, Precision>& values, BlockTiles& blo
     write_channels(tiles, params, job, channel);
     __syncwarp();
   }
+  __syncthreads();  // dbeta's shares, and the rows of dq and dk, are complete
+  write_dbeta(block, params, job);
+  if (params.problem.qk_l2norm) differentiate_norms<T>(params, job);
 }
 
 // Out of line, so that its shortage of registers does not reach the other blocks.
@@ -107,15 +119,6 @@ __device__ __noinline__ void differentiate_finely(const GradientParams& params, 
                                                   DelicateChunks delicate) {
   auto& block = shared_memory<BlockTiles>();
   differentiate(Values<T, Fine>(params, job, block, delicate), block, params, job);
-}
-
-HW_DEVICE void write_dbeta(BlockTiles& block, const GradientParams& params, const BlockJob& job) {
-  if (threadIdx.x >= job.tokens.length) return;
-  const std::int64_t token = job.tokens.begin + threadIdx.x;
-  float sum = 0.0F;
-  for (ChannelTiles& warp : block.warps) sum += warp.dbeta[threadIdx.x];
-  store_float(params.dbeta, params.dbeta.offset(job.tokens.batch, token, job.head),
-              sum * block.beta_slope[threadIdx.x]);
 }
 
 HW_DEVICE void clear_gate_sums(const GateSums& sums) {
@@ -150,14 +153,7 @@ __global__ __launch_bounds__(kBlockThreads,
   const DelicateChunks delicate = DelicateChunks::gather(flag);
   if (coarse.resident()) coarse.await_slice();
 
-  if (delicate.any()) {
-    differentiate_finely<T>(params, job, delicate);
-  } else {
-    differentiate(coarse, block, params, job);
-  }
-  __syncthreads();  // dbeta's shares, and the rows of dq and dk, are complete
-  write_dbeta(block, params, job);
-  if (problem.qk_l2norm) differentiate_norms<T>(params, job);
+  delicate.any() ? differentiate_finely<T>(params, job, delicate) : differentiate(coarse, block, params, job);
 }
 
 }  // namespace

@@ -63,13 +63,13 @@ struct Segments {
   static Segments take(Arena& arena, const Problem& problem) {
     const int length = choose_segment(problem, device_info(problem.device.index).multiprocessors);
     if (length == 0) return {};
-    const std::int64_t state =
-        std::int64_t{problem.key_dim} * ScanParams{.problem = problem, .summarize = true}.state_columns();
+    const std::int64_t row = ScanParams{.problem = problem, .summarize = true}.state_columns();
+    const std::int64_t state = row * problem.key_dim;
     const std::int64_t segment = state * problem.value_heads;
     return {length,
             {arena.take<float>(problem.sequences.block_capacity(length) * segment),
              DType::kFloat32,
-             {segment, state, 1, problem.key_dim}}};
+             {segment, state, row, 1}}};
   }
 };
 

@@ -79,12 +79,13 @@ struct ScanParams {
   // If not 0, the sequences are cut into segments of this many tokens, and the states above are the
   // segments'.
   int segment = 0;
-  // If so, a segment starts from [0 | I] with values [V | 0], and ends as its summary.
+  // If so, a segment starts from [0 | I] with values [V | 0], and ends as its summary. Its rows are
+  // contiguous, and whole pieces of four.
   bool summarize = false;
 
   HW_HOST_DEVICE int identity_column() const { return ceil_div(problem.value_dim, kPanel) * kPanel; }
   HW_HOST_DEVICE int state_columns() const {
-    return summarize ? identity_column() + problem.key_dim : problem.value_dim;
+    return summarize ? identity_column() + ceil_div(problem.key_dim, 4) * 4 : problem.value_dim;
   }
 };
 

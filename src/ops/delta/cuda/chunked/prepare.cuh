@@ -10,6 +10,7 @@
 // then cancel, and bf16 operands are too coarse. Such a chunk is called delicate, and gets split operands.
 #pragma once
 
+#include "cuda/fetch.cuh"
 #include "ops/delta/cuda/chunked/panel.cuh"
 
 namespace headwater::delta::cuda::chunked {
@@ -27,23 +28,16 @@ class Preparer {
                      Slot<kPanels, kGroups>& slot)
       : params_(params), problem_(params.problem), job_(job), table_(table), slot_(slot) {}
 
-  // Beta is the one input that goes straight to registers, and its lines are a token apart. Lane t takes
-  // token t.
-  HW_DEVICE float load_beta(int step) const {
-    if (lane_id() >= job_.length_at(step)) return 0.0F;
-    return load_float(problem_.beta, beta_offset(step));
+  // Beta is the one input that goes straight to registers. Lane t takes token t.
+  HW_DEVICE Fetched<1> fetch_beta(int step) const {
+    return {problem_.beta, problem_.beta.offset(job_.batch, job_.first_token(step) + lane_id(), job_.head), 0,
+            lane_id() < job_.length_at(step)};
   }
 
-  HW_DEVICE void prefetch_beta(int step) const {
-    if (lane_id() >= job_.length_at(step)) return;
-    prefetch_line(static_cast<const char*>(problem_.beta.data) +
-                  beta_offset(step) * size_of(problem_.beta.dtype));
-  }
-
-  HW_DEVICE void prepare(int step, float beta) {
+  HW_DEVICE void prepare(int step, const Fetched<1>& beta) {
     const Span tokens = job_.tokens_at(step);
     const RawProducts raw = multiply_raw();
-    write_scales(raw, beta, tokens);
+    write_scales(raw, beta.floats()[0], tokens);
     __syncwarp();
     const bool delicate = is_delicate(raw.kk);
     if (lane_id() == 0) write_flag(delicate, job_.chunk_at(step));
@@ -64,10 +58,6 @@ class Preparer {
     Fragment kk;
     PerRow qq, qk;  // each token's with itself
   };
-
-  HW_DEVICE std::int64_t beta_offset(int step) const {
-    return problem_.beta.offset(job_.batch, job_.first_token(step) + lane_id(), job_.head);
-  }
 
   HW_DEVICE RawProducts multiply_raw() const {
     Fragment kk, qq, qk;

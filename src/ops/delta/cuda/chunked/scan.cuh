@@ -85,19 +85,15 @@ HW_DEVICE void hold_state(const ScanParams& params, const Job& job, typename Con
     for (unsigned step = 0; step < job.chunks; ++step) {
       auto& slot = shared.slots[step % Config::kSlots];
       slot.ready.wait(step / Config::kSlots);
-      slot.delicate ? take(Fine{}, slot, job.chunk_at(step)) : take(Coarse{}, slot, job.chunk_at(step));
+      take(slot, job.chunk_at(step));
       slot.consumed.arrive();
     }
   };
   params.summarize ? state.set_identity() : state.read(params.first_state);
   if (job.reverse) {
-    for_each_chunk([&]<typename Precision>(Precision, auto& slot, int chunk) {
-      state.template step_backward<Precision>(slot, chunk);
-    });
+    for_each_chunk([&](auto& slot, int chunk) { state.step_backward(slot, chunk); });
   } else {
-    for_each_chunk([&]<typename Precision>(Precision, auto& slot, int chunk) {
-      state.template step_forward<Precision>(slot, chunk);
-    });
+    for_each_chunk([&](auto& slot, int chunk) { state.step_forward(slot, chunk); });
   }
   state.write(params.last_state);
 }
@@ -112,11 +108,7 @@ HW_DEVICE void fill_slot(const ScanParams& params, const typename Config::Loader
   for (int step = index, round = 0; step < job.chunks; step += Config::kSlots, ++round) {
     if (round > 0) slot.consumed.wait(round - 1);
     loader.start(slot, job, step);
-    if (const int next = step + Config::kSlots; next < job.chunks) {
-      loader.look_ahead(slot, job, next);
-      preparer.prefetch_beta(next);
-    }
-    const float beta = preparer.load_beta(step);
+    const auto beta = preparer.fetch_beta(step);
     loader.finish(slot, job, step, round);
     preparer.prepare(step, beta);
     slot.ready.arrive();

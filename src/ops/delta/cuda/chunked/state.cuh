@@ -21,8 +21,7 @@ class State {
         job_(job),
         group_(warp / kWarpgroupWarps),
         column_(warp % kWarpgroupWarps * kFragmentSize),
-        first_value_(job.first_value + warp * kFragmentSize),
-        output_(sequence_window(params.output)) {}
+        first_value_(job.first_value + warp * kFragmentSize) {}
 
   HW_DEVICE void read(const View& view) {
     for_each_element(view, [](float& x, const float& stored) { x = stored; });
@@ -43,54 +42,73 @@ class State {
   }
 
   //   R = V - r Kh S      E = T R      O = rq (Qh S + W R)      S' = decay S + Kw^T (c E)
-  template <typename Precision>
   HW_DEVICE void step_forward(ChunkSlot& slot, int chunk) {
+    const bool delicate = slot.delicate;
     Fragment reads[2];
-    const Operand state = narrow_state(chunk, chunk % kChunksPerBlock == 0);
-    begin_products(reads);
-    add_reads(reads, state, slot, &Panel::k);
-    commit_products();
-    finish_products(reads);
-
+    add_reads(reads, narrow_state(chunk, chunk % kChunksPerBlock == 0), slot, &Panel::k);
     const Fragment v = load_input(slot);
     const PerColumn k_scale = slot.k_scale.load();
+    finish_products(reads);
+
     apply_decay(slot);
-    Fragment errors = generate([&](int i) { return v[i] - k_scale[i] * reads[0][i]; });
+    const Fragment residual = generate([&](int i) { return v[i] - k_scale[i] * reads[0][i]; });
+    delicate ? write_forward<Fine>(slot, chunk, residual, reads[1])
+             : write_forward<Coarse>(slot, chunk, residual, reads[1]);
+  }
+
+  //   dV = T^T (c Kw dS') + W^T (rq dO)      dS = decay dS' + Qh^T (rq dO) - Kh^T (r dV)
+  HW_DEVICE void step_backward(ChunkSlot& slot, int chunk) {
+    const bool delicate = slot.delicate;
+    const Operand state =
+        narrow_state(chunk, chunk == job_.chunks - 1 || chunk % kChunksPerBlock == kChunksPerBlock - 1);
+    Fragment reads[1];
+    add_reads(reads, state, slot, &Panel::k_to_end);
+    const Fragment d_o = load_input(slot);
+    finish_products(reads);
+    if (delicate) {
+      add_reads(reads, state, slot, &Panel::scratch);
+      finish_products(reads);
+    }
+
+    apply_decay(slot);
+    const Fragment d_errors = reads[0] * slot.write_scale.load();
+    delicate ? write_backward<Fine>(slot, chunk, d_errors, widen(as_seen_later(d_o)))
+             : write_backward<Coarse>(slot, chunk, d_errors, d_o);
+  }
+
+ private:
+  static constexpr int kPanels = Config::kPanels;
+  static constexpr int kFragments = kPanels * kStripFragments;
+
+  struct Operand {
+    Left fragments[kFragments];
+  };
+
+  template <typename Precision>
+  HW_DEVICE void write_forward(ChunkSlot& slot, int chunk, Fragment errors, Fragment o) {
     const auto residual = Precision::round(errors);
     const auto& solved = Precision::part(slot.solver.solved);
     multiply(errors, residual, load<Right>(solved));
-    multiply(reads[1], residual, load<Right>(solved, kChunk));
+    multiply(o, residual, load<Right>(solved, kChunk));
     const auto update = Precision::round(errors * slot.write_scale.load());
 
     begin_products(s_);
     add_writes(update, slot, &Panel::k_to_end);
     if constexpr (Precision::kSplit) add_writes(update.high, slot, &Panel::scratch);
     commit_products();
-    if (params_.output) emit(slot, narrow<T>(reads[1] * slot.q_scale.load()), output_, chunk);
+    if (params_.output) emit(slot, narrow<T>(o * slot.q_scale.load()), params_.output, chunk);
     if (params_.errors) {
-      emit(slot, narrow(errors), sequence_window(params_.errors), chunk);
-      if constexpr (Precision::kSplit) emit_remainder(slot, remainder(errors, narrow(errors)), chunk);
+      emit(slot, narrow(errors), params_.errors, chunk);
+      if constexpr (Precision::kSplit) {
+        emit(slot, remainder(errors, narrow(errors)), params_.remainders.values, chunk);
+      }
     }
     finish_products(s_);
   }
 
-  //   dV = T^T (c Kw dS') + W^T (rq dO)      dS = decay dS' + Qh^T (rq dO) - Kh^T (r dV)
   template <typename Precision>
-  HW_DEVICE void step_backward(ChunkSlot& slot, int chunk) {
-    Fragment reads[1];
-    const Operand state =
-        narrow_state(chunk, chunk == job_.chunks - 1 || chunk % kChunksPerBlock == kChunksPerBlock - 1);
-    begin_products(reads);
-    add_reads(reads, state, slot, &Panel::k_to_end);
-    if constexpr (Precision::kSplit) add_reads(reads, state, slot, &Panel::scratch);
-    commit_products();
-    finish_products(reads);
-
-    Fragment input = load_input(slot);
-    if constexpr (Precision::kSplit) input = widen(as_seen_later(input));
-    const auto d_o = Precision::round(input * slot.q_scale.load());
-    apply_decay(slot);
-    Fragment dv = reads[0] * slot.write_scale.load();
+  HW_DEVICE void write_backward(ChunkSlot& slot, int chunk, Fragment dv, const Fragment& raw_d_o) {
+    const auto d_o = Precision::round(raw_d_o * slot.q_scale.load());
     const auto& solved = Precision::part(slot.solver.solved);
     multiply(dv, Precision::round(dv), load_transposed<Right>(solved));
     multiply(dv, d_o, load_transposed<Right>(solved, kChunk));
@@ -102,31 +120,28 @@ class State {
     add_writes(d_read, slot, &Panel::k);
     commit_products();
     if (params_.output) {
-      emit(slot, narrow<T>(dv), output_, chunk);
-      if constexpr (Precision::kSplit) emit_remainder(slot, remainder(dv, as_seen_later(dv)), chunk);
+      emit(slot, narrow<T>(dv), params_.output, chunk);
+      if constexpr (Precision::kSplit) {
+        emit(slot, remainder(dv, as_seen_later(dv)), params_.remainders.values, chunk);
+      }
     }
     finish_products(s_);
   }
 
- private:
-  static constexpr int kPanels = Config::kPanels;
-  static constexpr int kFragments = kPanels * kStripFragments;
-
-  struct Operand {
-    Left fragments[kFragments];
-  };
-
   // The gradient kernel reads a tensor of T, and rounds that to bf16.
   static HW_DEVICE Left as_seen_later(const Fragment& a) { return narrow(widen<T>(narrow<T>(a))); }
 
+  // Starts the products of the state with the transposes of neighbouring strips.
   template <int kStrips>
   static HW_DEVICE void add_reads(Fragment (&reads)[kStrips], const Operand& state, const ChunkSlot& slot,
                                   Strip Panel::*first) {
+    begin_products(reads);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       multiply_by_transposed(reads, state.fragments[f], &(slot.panels[f / kStripFragments].*first),
                              f % kStripFragments * kFragmentSize);
     }
+    commit_products();
   }
 
   HW_DEVICE void add_writes(const Left& values, const ChunkSlot& slot, Strip Panel::*keys) {
@@ -187,20 +202,15 @@ class State {
   }
 
   // Through this warp's columns of the input, which it has read by now.
-  HW_DEVICE void emit(ChunkSlot& slot, const Left& result, const Window<std::uint16_t>& to, int chunk) const {
+  HW_DEVICE void emit(ChunkSlot& slot, const Left& result, const TokenView& to, int chunk) const {
     __syncwarp();
     store_transposed(result, slot.values[group_], 0, column_);
     __syncwarp();
-    write_back(slot.values[group_], column_, to.from_row(chunk * kChunk));
-  }
-
-  HW_DEVICE void emit_remainder(ChunkSlot& slot, const Left& result, int chunk) const {
-    emit(slot, result, sequence_window(params_.remainders.values), chunk);
-  }
-
-  HW_DEVICE Window<std::uint16_t> sequence_window(const TokenView& tensor) const {
-    const auto whole = window(tensor, {job_.batch, job_.begin, job_.length}, job_.head);
-    return (Config::kVectorsOnly ? whole.known_vectors() : whole).from_column(first_value_);
+    const auto sequence = window(to, {job_.batch, job_.begin, job_.length}, job_.head);
+    write_back(slot.values[group_], column_,
+               (Config::kVectorsOnly ? sequence.known_vectors() : sequence)
+                   .from_column(first_value_)
+                   .from_row(chunk * kChunk));
   }
 
   const ScanParams& params_;
@@ -208,7 +218,6 @@ class State {
   const int group_;
   const int column_;
   const int first_value_;
-  const Window<std::uint16_t> output_;
   Fragment s_[kFragments];
 };
 

@@ -40,15 +40,12 @@ class BlockGate {
 
   HW_DEVICE BlockGate(const GradientParams& params, const BlockJob& job, const BlockTiles& block,
                       ChannelTiles& tiles, int first_channel)
-      : params_(params),
-        job_(job),
-        block_(block),
-        tiles_(tiles),
-        channel_(first_channel + Fragment::row(0)) {}
+      : params_(params), job_(job), block_(block), tiles_(tiles), first_channel_(first_channel) {}
 
   // Each token's own log decay, in bits. Tokens past the end have none, and no slopes.
   HW_DEVICE Fragment log_decays(int chunk, Slopes& slopes) const {
-    const ChannelGate channels[] = {block_.gate.channels[channel_], block_.gate.channels[channel_ + 8]};
+    const int channel = first_channel_ + Fragment::row(0);
+    const ChannelGate channels[] = {block_.gate.channels[channel], block_.gate.channels[channel + 8]};
     Fragment g = read(chunk);
     with_gate_form(params_.problem.gate.form, [&](GateForm form) {
 #pragma unroll
@@ -84,12 +81,13 @@ class BlockGate {
   HW_DEVICE void write_sums() const {
     const GateSums& sums = params_.gate_sums;
     if (sums.a_log == nullptr) return;
-    const std::int64_t first = (job_.number * sums.heads + job_.head) * sums.dim + channel_;
+    const int channel = first_channel_ + fresh_thread_id() % kWarpSize / 4;
+    const std::int64_t first = (job_.number * sums.heads + job_.head) * sums.dim + channel;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float a_log = sum_over_row(d_a_log_.x[r]);
       const float bias = sum_over_row(d_bias_.x[r]);
-      if (lane_id() % 4 == 0 && channel_ + 8 * r < sums.dim) {
+      if (lane_id() % 4 == 0 && channel + 8 * r < sums.dim) {
         sums.a_log[first + 8 * r] = a_log;
         sums.dt_bias[first + 8 * r] = bias;
       }
@@ -123,7 +121,7 @@ class BlockGate {
   const BlockJob& job_;
   const BlockTiles& block_;
   ChannelTiles& tiles_;
-  const int channel_;  // of the lane's first row
+  const int first_channel_;
   PerRow d_a_log_, d_bias_;
 };
 
