@@ -9,12 +9,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 # The routes that a call can take.
 DIRECT = 0  # straight to the library
 RECORDED = 1  # the same, inside an autograd node
-DISPATCHED = 2  # for compilers, modes, transforms, tensor subclasses and meta tensors
+DISPATCHED = 2  # for compilers, modes, transforms, subclasses, and meta or lazily negated tensors
 
 _library = torch.library.Library("headwater", "DEF")
 
@@ -28,18 +29,40 @@ _jit_tracing = torch._C._is_tracing
 
 def route(tensors: tuple[Tensor | None, ...]) -> int:
     """The route for a call with these tensor arguments. The first decides the device."""
-    if _is_compiling() or _dispatch_modes() or _function_modes() or _transforms() or _jit_tracing():
+    if _is_compiling():
+        return DISPATCHED
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(tensors)
+    if _dispatch_modes() or _function_modes() or _transforms() or _jit_tracing():
         return DISPATCHED
     found = DIRECT
     recording = _is_grad_enabled()
     for tensor in tensors:
         if tensor is not None:
             kind = type(tensor)
-            if kind is not Tensor and kind is not Parameter:
+            if (kind is not Tensor and kind is not Parameter) or tensor.is_neg():
                 return DISPATCHED
             if recording and tensor.requires_grad:
                 found = RECORDED
     return DISPATCHED if tensors[0] is None or tensors[0].is_meta else found
+
+
+def _refuse_tangents(tensors: Iterable[Tensor | None]) -> None:
+    """PyTorch would drop them without a word."""
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError("headwater: forward-mode derivatives are not supported")
+
+
+def _on_one_device(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta tensor sends a call to the fake rule, which must not then make up real results."""
+
+    def checked(*args: Any) -> Any:
+        devices = sorted({str(x.device) for x in args if isinstance(x, Tensor)})
+        if len(devices) > 1:
+            raise ValueError(f"{name}: the tensors are on {' and '.join(devices)}; expected one device")
+        return fake(*args)
+
+    return checked
 
 
 def define(
@@ -53,7 +76,7 @@ def define(
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     op = getattr(torch.ops.headwater, name).default
     _library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_fake(op, _on_one_device(name, fake), lib=_library)
     torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
 
     def forward(ctx: Any, *args: Any) -> Any:

@@ -37,7 +37,7 @@ def settings() -> Settings:
 
 @contextmanager
 def override(
-    cuda_path: str | None = None, cpu_isa: str | None = None, check: bool | None = None
+    *, cuda_path: str | None = None, cpu_isa: str | None = None, check: bool | None = None
 ) -> Iterator[None]:
     """Changes the settings that are given, for every thread, until the block ends."""
     before = settings()

@@ -16,13 +16,11 @@ namespace {
 
 constexpr int kOldestMajorVersion = 8;
 constexpr int kHopperMajorVersion = 9;
-constexpr int kPortableSharedBytes = 99 * 1024;  // what every GPU since sm_80 grants a block
 
 struct Hardware {
   int major = 0;
   int minor = 0;
   int multiprocessors = 0;
-  int shared_bytes = 0;
 };
 
 std::vector<Hardware> query_devices() {
@@ -35,9 +33,9 @@ std::vector<Hardware> query_devices() {
       check(cudaDeviceGetAttribute(&value, which, index), "querying a GPU");
       return value;
     };
-    devices.push_back(
-        {attribute(cudaDevAttrComputeCapabilityMajor), attribute(cudaDevAttrComputeCapabilityMinor),
-         attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
+    devices.push_back({attribute(cudaDevAttrComputeCapabilityMajor),
+                       attribute(cudaDevAttrComputeCapabilityMinor),
+                       attribute(cudaDevAttrMultiProcessorCount)});
   }
   return devices;
 }
@@ -101,10 +99,8 @@ DeviceGuard::~DeviceGuard() {
 
 DeviceInfo device_info(int index) {
   const Hardware& device = usable_device(index);
-  if (settings().cuda_path == CudaPath::kPortable) {
-    return {device.multiprocessors, std::min(device.shared_bytes, kPortableSharedBytes), false};
-  }
-  return {device.multiprocessors, device.shared_bytes, device.major == kHopperMajorVersion};
+  return {device.multiprocessors,
+          device.major == kHopperMajorVersion && settings().cuda_path != CudaPath::kPortable};
 }
 
 void launch_untyped(const void* kernel, const Launch& launch, void** arguments) {

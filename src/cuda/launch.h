@@ -26,9 +26,11 @@ class DeviceGuard {
   int previous_ = -1;  // -1 if the device was current already
 };
 
+// The most shared memory that a block can have on every supported GPU.
+inline constexpr std::size_t kPortableSharedBytes = std::size_t{99} << 10;
+
 struct DeviceInfo {
   int multiprocessors = 0;
-  int shared_bytes = 0;  // the most that one block may have
   bool hopper = false;
 };
 

@@ -25,7 +25,6 @@ TEST(Segments, AreLeftOutWhereTheyCostMore) {
   EXPECT_EQ(segment_of(1, 8192, 96), 0);
   EXPECT_EQ(segment_of(1, 8192, 40), 0);
   EXPECT_EQ(segment_of(1, 256, 1), 0);
-  EXPECT_EQ(segment_of(1, 0, 1), 0);
 }
 
 // The Python tests of segments rely on this.

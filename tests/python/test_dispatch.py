@@ -7,6 +7,7 @@ import torch
 from harness.accuracy import assert_accurate, assert_same_bits
 from harness.cases import FP32, FUSED, Case, exact, gate_parameters, make_call
 from harness.paths import DEFAULT_PATHS
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -146,3 +147,31 @@ def test_an_override_ends_with_its_block():
         assert hw.runtime.settings() == replace(before, cpu_isa="baseline")
         assert hw.runtime.active_cpu_isa() == "baseline"
     assert hw.runtime.settings() == before
+
+
+def test_forward_mode_is_refused_rather_than_zero(device):
+    raw = torch.randn(3, 2, 8, device=device)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(hw.kda_gate, (raw,), (raw,))
+    with forward_ad.dual_level():
+        assert torch.equal(hw.kda_gate(raw), hw.kda_gate(raw.clone()))
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            hw.kda(
+                raw[None],
+                raw[None],
+                forward_ad.make_dual(raw, raw)[None],
+                -raw[None].abs(),
+                raw[None, ..., 0],
+            )
+
+
+def test_a_lazily_negated_tensor_keeps_its_sign(device):
+    raw = torch.randn(3, 2, 8, dtype=torch.complex64, device=device).conj().imag
+    assert raw.is_neg()
+    assert torch.equal(hw.kda_gate(raw), hw.kda_gate(raw.resolve_neg()))
+
+
+def test_a_meta_tensor_among_real_ones_is_refused(device):
+    x = torch.randn(1, 3, 2, 8, device=device)
+    with pytest.raises(ValueError, match=r"kda: .*meta"):
+        hw.kda(x.to("meta"), x, x, -x.abs(), x[..., 0])

@@ -101,6 +101,15 @@ def test_gate_tails(dtype, gate, a_log, device):
     assert_accurate(call.to(device).run(), call.exact(), case.limits)
 
 
+@pytest.mark.parametrize("logit", [-18.0, 18.0])
+@pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
+def test_a_saturated_bounded_gate_keeps_its_small_gradient(dtype, logit, device):
+    case = Case(dtype, gate="bounded")
+    call = make_call(case).map(torch.zeros_like, ["A_log", "dt_bias"]).map(lambda g: g + logit, ["g"])
+    # Alone, so that the floor of 1% of dv does not hide it.
+    assert_accurate({"dg": call.to(device).run()["dg"]}, {"dg": call.exact()["dg"]}, case.limits)
+
+
 @pytest.mark.parametrize("activation", ["sigmoid", "double_sigmoid"])
 def test_beta_tails(activation, device):
     case = Case(beta_activation=activation)

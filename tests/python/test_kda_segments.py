@@ -1,11 +1,14 @@
 """Long sequences with few heads, which a GPU cuts into segments and chains."""
 
 import pytest
-from harness.cases import FP16, FUSED, Case, check
+import torch
+from harness.accuracy import assert_same_bits
+from harness.cases import FP16, FUSED, Case, check, make_call
 
 pytestmark = pytest.mark.paths("cuda-auto", "cuda-portable")
 
 LONG = {"tokens": 2100, "heads": 1}
+PACKED = Case(tokens=6000, heads=1, key_dim=32, value_dim=16, decay="slow", offsets=(3, 4100, 4100, 5990))
 
 
 @pytest.mark.parametrize(
@@ -17,9 +20,29 @@ LONG = {"tokens": 2100, "heads": 1}
         Case(FP16, key_dim=50, value_dim=70, decay=0.0, beta="small", layout="vk", batch=2, **LONG),
         Case(key_dim=200, value_dim=24, decay="slow", beta="small", recompute=True, **LONG),
         Case(decay="resets", initial_state=False, final_state=False, group=2, **LONG),
-        Case(tokens=6000, heads=1, key_dim=32, value_dim=16, decay="slow", offsets=(3, 4100, 4100, 5990)),
+        PACKED,
     ],
     ids=str,
 )
 def test_segments_chain_to_the_whole(case, device):
     check(case, device)
+
+
+def test_nan_stays_in_its_own_sequence(device):
+    def last_sequence(results):
+        return {name: x[2:] if name.endswith("state") else x[:, 4100:] for name, x in results.items()}
+
+    call = make_call(PACKED).to(device)
+    spoiled = call.map(lambda k: k.index_fill(1, torch.tensor([4099], device=device), torch.nan), ["k"]).run()
+    assert spoiled["state"][0].isnan().all()
+    assert_same_bits(last_sequence(spoiled), last_sequence(call.run()))
+
+
+@pytest.mark.parametrize(
+    "offsets", [(0, 5000, 100, 6000), (-70, 10, 9000, 2**30), (6000, 0, 6000, 0)], ids=str
+)
+def test_bad_offsets_harm_nothing_else(offsets, device):
+    good = make_call(PACKED).to(device)
+    before = good.run()
+    good.with_tensors(cu_seqlens=torch.tensor(offsets, device=device)).run()
+    assert_same_bits(good.run(), before)

@@ -49,6 +49,25 @@ def test_as_a_model_calls_it(case, device):
     check(case, device)
 
 
+# With few heads a GPU spreads each over more blocks. These have enough to keep a head in one.
+MANY_HEADS = {"heads": 70, "key_dim": 128, "value_dim": 128}
+
+
+@pytest.mark.paths("cuda-auto", "cuda-portable")
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(**MANY_HEADS, **FUSED),
+        Case(FP16, **MANY_HEADS, keys="alike-at-times", beta="near-max", decay="resets"),
+        Case(**MANY_HEADS | {"heads": 12, "value_dim": 192}, group=2, offsets=(1, 20, 20, 82), layout="vk"),
+        Case(**MANY_HEADS | {"key_dim": 64, "value_dim": 100}, decay="everything"),
+    ],
+    ids=str,
+)
+def test_enough_heads_to_fill_a_gpu(case, device):
+    check(case, device)
+
+
 OPTIONS = (
     {"l2norm": True},
     {"gate": "softplus"},

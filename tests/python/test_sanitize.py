@@ -33,6 +33,7 @@ def sized(dtype, size, **options):
         ),
         sized(BF16, (128, 128), **FUSED),
         sized(FP16, (128, 128), keys="alike-at-times", beta="near-max", decay="resets"),
+        Case(heads=1, group=70, tokens=40, key_dim=128, value_dim=128),  # two warpgroups to a head
         sized(BF16, (50, 30), tokens=1100, decay="slow"),  # in segments
         sized(BF16, (128, 128), backward=False, initial_state=False, **FUSED | {"gate": "bounded"}),
     ],

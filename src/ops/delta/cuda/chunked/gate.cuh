@@ -60,8 +60,10 @@ struct alignas(16) ChannelGate {
 
   HW_DEVICE Decay bounded(float raw) const {
     const float x = raw + bias;
-    const float s = reciprocal(1.0F + exp2_fast(gain * x));
-    const float slope = fmaf(-s, s, s) * (-kLn2 * gain) * (kLn2 * weight);
+    const float e = exp2_fast(gain * x);
+    const float s = reciprocal(1.0F + e);
+    const float rest = e < 1.0F ? e * s : 1.0F - s;  // 1 - s, without cancellation or inf x 0
+    const float slope = s * rest * (-kLn2 * gain) * (kLn2 * weight);
     return {weight * s, {slope, slope == 0.0F ? 0.0F : slope * x}};
   }
 };

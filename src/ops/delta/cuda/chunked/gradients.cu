@@ -13,6 +13,8 @@
 namespace headwater::delta::cuda::chunked {
 namespace {
 
+static_assert(sizeof(BlockTiles) <= kPortableSharedBytes);
+
 HW_DEVICE void fetch_channels(ChannelTiles& tiles, const GradientParams& params, const BlockJob& job,
                               int channel) {
   fetch<kWarpSize>(tiles.q, window(params.q, job.tokens, job.key_head).from_column(channel), TokenOrder{});

@@ -113,8 +113,7 @@ ScanParams scan_of(const Problem& problem, const View& input, const View& output
 }
 
 void launch_scan(const ScanParams& params, cudaStream_t stream) {
-  const bool hopper = device_info(params.problem.device.index).hopper &&
-                      params.problem.sequences.tokens > 0 && fits_tensor_map(params.q) &&
+  const bool hopper = device_info(params.problem.device.index).hopper && fits_tensor_map(params.q) &&
                       fits_tensor_map(params.k) && fits_tensor_map(params.g) &&
                       fits_tensor_map(params.input) && (!params.output || params.output.vectors);
   hopper ? scan_on_hopper(params, stream) : scan_on_any_gpu(params, stream);

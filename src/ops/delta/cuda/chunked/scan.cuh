@@ -33,6 +33,7 @@ struct ScanConfig {
     Slot<kPanels, kGroups> slots[kSlots];
     GateTable<kKeyDim> gate;
   };
+  static_assert(kHopper || sizeof(Shared) <= kPortableSharedBytes);
 };
 
 // The sequence that is rank-th in length, so that the longest start first. Past 32 sequences the order
@@ -63,8 +64,8 @@ HW_DEVICE Job find_job(const ScanParams& params, int groups) {
   const Span& span = part.span;
   const int head = static_cast<int>(blockIdx.x / slices % problem.value_heads);
   return {.state = static_cast<int>(state),
-          .first_block = sequences.first_block(part.sequence, kBlock) +
-                         (span.begin - sequences.span(part.sequence).begin) / kBlock,
+          .first_block = static_cast<int>(sequences.first_block(part.sequence, kBlock) +
+                                          (span.begin - sequences.span(part.sequence).begin) / kBlock),
           .batch = static_cast<int>(span.batch),
           .begin = static_cast<int>(span.begin),
           .length = static_cast<int>(span.length),

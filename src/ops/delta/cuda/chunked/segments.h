@@ -8,8 +8,8 @@
 
 namespace headwater::delta::cuda::chunked {
 
-// A multiple of kBlock, or 0 to scan sequences whole. Segments cost about three times the work, so they pay
-// only where most multiprocessors would idle.
+// For a problem with tokens: a multiple of kBlock, or 0 to scan sequences whole. Segments cost about three
+// times the work, so they pay only where most multiprocessors would idle.
 inline int choose_segment(const Problem& problem, int multiprocessors) {
   // Rough times on an H100, in units of one token of a scan.
   constexpr double kWholeToken = 0.8;  // with few heads, an uncut scan spreads its values over more blocks
@@ -27,7 +27,7 @@ inline int choose_segment(const Problem& problem, int multiprocessors) {
   const std::int64_t room = multiprocessors / (problem.value_heads * slices);
   const std::int64_t per_row =
       std::min(sequences.packed() ? room - sequences.count + 1 : room / sequences.count, kMostSegments);
-  if (per_row < 2 || sequences.tokens == 0) return 0;
+  if (per_row < 2) return 0;
   const std::int64_t segment = ceil_div(sequences.tokens, per_row * kBlock) * kBlock;
 
   const double length =

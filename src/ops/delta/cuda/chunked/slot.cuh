@@ -37,8 +37,8 @@ struct alignas(1024) Slot {
 
 // The part of the problem that one block of the grid scans.
 struct Job {
-  int state;  // the index of the sequence, or of the segment
-  std::int64_t first_block;
+  int state;        // the index of the sequence, or of the segment
+  int first_block;  // used only with checkpoints, of which no memory holds 2^31
   int batch, begin, length;
   int head, key_head;
   int first_value;

@@ -44,8 +44,9 @@ class State {
   //   R = V - r Kh S      E = T R      O = rq (Qh S + W R)      S' = decay S + Kw^T (c E)
   HW_DEVICE void step_forward(ChunkSlot& slot, int chunk) {
     const bool delicate = slot.delicate;
+    if (chunk % kChunksPerBlock == 0) write_checkpoint(chunk);
     Fragment reads[2];
-    add_reads(reads, narrow_state(chunk, chunk % kChunksPerBlock == 0), slot, &Panel::k);
+    add_reads(reads, slot, &Panel::k);
     const Fragment v = load_input(slot);
     const PerColumn k_scale = slot.k_scale.load();
     finish_products(reads);
@@ -59,14 +60,13 @@ class State {
   //   dV = T^T (c Kw dS') + W^T (rq dO)      dS = decay dS' + Qh^T (rq dO) - Kh^T (r dV)
   HW_DEVICE void step_backward(ChunkSlot& slot, int chunk) {
     const bool delicate = slot.delicate;
-    const Operand state =
-        narrow_state(chunk, chunk == job_.chunks - 1 || chunk % kChunksPerBlock == kChunksPerBlock - 1);
+    if (chunk == job_.chunks - 1 || chunk % kChunksPerBlock == kChunksPerBlock - 1) write_checkpoint(chunk);
     Fragment reads[1];
-    add_reads(reads, state, slot, &Panel::k_to_end);
+    add_reads(reads, slot, &Panel::k_to_end);
     const Fragment d_o = load_input(slot);
     finish_products(reads);
     if (delicate) {
-      add_reads(reads, state, slot, &Panel::scratch);
+      add_reads(reads, slot, &Panel::scratch);
       finish_products(reads);
     }
 
@@ -79,10 +79,6 @@ class State {
  private:
   static constexpr int kPanels = Config::kPanels;
   static constexpr int kFragments = kPanels * kStripFragments;
-
-  struct Operand {
-    Left fragments[kFragments];
-  };
 
   template <typename Precision>
   HW_DEVICE void write_forward(ChunkSlot& slot, int chunk, Fragment errors, Fragment o) {
@@ -133,12 +129,14 @@ class State {
 
   // Starts the products of the state with the transposes of neighbouring strips.
   template <int kStrips>
-  static HW_DEVICE void add_reads(Fragment (&reads)[kStrips], const Operand& state, const ChunkSlot& slot,
-                                  Strip Panel::*first) {
+  HW_DEVICE void add_reads(Fragment (&reads)[kStrips], const ChunkSlot& slot, Strip Panel::*first) const {
+    Left state[kFragments];
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) state[f] = narrow(s_[f]);
     begin_products(reads);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      multiply_by_transposed(reads, state.fragments[f], &(slot.panels[f / kStripFragments].*first),
+      multiply_by_transposed(reads, state[f], &(slot.panels[f / kStripFragments].*first),
                              f % kStripFragments * kFragmentSize);
     }
     commit_products();
@@ -173,23 +171,17 @@ class State {
     }
   }
 
-  // Also the checkpoint, if the scan enters a block here.
-  HW_DEVICE Operand narrow_state(int chunk, bool enters_block) const {
-    Operand state;
-#pragma unroll
-    for (int f = 0; f < kFragments; ++f) state.fragments[f] = narrow(s_[f]);
+  HW_DEVICE void write_checkpoint(int chunk) const {
     const Checkpoints& checkpoints = params_.checkpoints;
     const int value_group = first_value_ / kFragmentSize;
-    if (checkpoints.data != nullptr && enters_block && value_group < checkpoints.value_groups) {
-      uint4* const first =
-          checkpoints.at(job_.first_block + chunk / kChunksPerBlock, job_.head, 0, value_group) + lane_id();
+    if (checkpoints.data == nullptr || value_group >= checkpoints.value_groups) return;
+    uint4* const first =
+        checkpoints.at(job_.first_block + chunk / kChunksPerBlock, job_.head, 0, value_group) + lane_id();
 #pragma unroll
-      for (int f = 0; f < kFragments; ++f) {
-        const std::uint32_t* x = state.fragments[f].x;
-        first[f * kWarpSize] = {x[0], x[1], x[2], x[3]};
-      }
+    for (int f = 0; f < kFragments; ++f) {
+      const Left operand = narrow(s_[f]);
+      first[f * kWarpSize] = {operand.x[0], operand.x[1], operand.x[2], operand.x[3]};
     }
-    return state;
   }
 
   HW_DEVICE void apply_decay(const ChunkSlot& slot) {
