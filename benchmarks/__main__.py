@@ -7,7 +7,7 @@ examples:
   python -m benchmarks --accuracy            bf16 error against the float64 definition
 
 "speed-up" is the fastest peer's time over ours. "of floor" is the time over an H100's for the fewest bytes.
-"of row" is the time with no decay, or with every log decay at -20, over that with ordinary inputs.
+"of row" is the time with no decay, log decays of -20 or nearly parallel keys, over the ordinary time.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("patterns", nargs="*", metavar="WORKLOAD", help="names, with * as a wildcard")
     parser.add_argument("--list", action="store_true", help="print the workloads and stop")
     parser.add_argument("--accuracy", action="store_true", help="measure error instead of time")
-    parser.add_argument("--no-extremes", action="store_true", help="leave out no decay and decay -20")
+    parser.add_argument("--no-extremes", action="store_true", help="time ordinary inputs only")
     names = [peer.name.lower() for peer in PEERS]
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--peer", action="append", type=str.lower, choices=names, help="only this; repeatable")

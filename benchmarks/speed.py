@@ -13,7 +13,7 @@ COLUMNS = (
     Column("ms", "ms", "{:.5g}"),
     Column("peer_ratio", "speed-up", "{:.2f}x"),  # the fastest peer's time over ours
     Column("floor_ratio", "of floor", "{:.2f}x"),
-    Column("row_ratio", "of row", "{:.2f}x"),  # an extreme decay's time over the ordinary one's
+    Column("row_ratio", "of row", "{:.2f}x"),  # an extreme's time over the ordinary one's
     Column("peak_mib", "peak MiB", "{:.0f}"),
 )
 

@@ -52,8 +52,8 @@ class Workload:
         return 1e3 * max(traffic / BYTES_PER_SECOND, flop / FLOP_PER_SECOND)
 
     def extremes(self) -> list["Workload"]:
-        """The same call at either end of the range of decays, where a kernel may take a slower route."""
-        kinds: tuple[Values, ...] = () if self.op == "gate" else ("no-decay", "decay-20")
+        """The same call with the values for which a kernel may take a slower route."""
+        kinds: tuple[Values, ...] = () if self.op == "gate" else ("no-decay", "decay-20", "parallel-keys")
         return [replace(self, values=kind) for kind in kinds]
 
 

@@ -49,9 +49,9 @@ struct BasicTensor {
   }
 
   // A result can be passed on as an input.
-  template <typename ConstVoid>
+  template <typename ConstVoid>  // NOLINTNEXTLINE(google-explicit-constructor)
   requires(std::is_same_v<ConstVoid, const void> && !std::is_const_v<Void>) operator BasicTensor<ConstVoid>()
-      const {  // NOLINT(google-explicit-constructor)
+      const {
     return {data, dtype, device, rank, shape, strides};
   }
 };

@@ -94,6 +94,12 @@ HW_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory
 
 HW_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+HW_DEVICE int sum_over_warp(int x) {
+  int sum;
+  asm volatile("redux.sync.add.s32 %0, %1, 0xffffffff;" : "=r"(sum) : "r"(x));
+  return sum;
+}
+
 // The same value, of which the compiler now knows nothing.
 HW_DEVICE float opaque(float x) {
   asm volatile("" : "+f"(x));

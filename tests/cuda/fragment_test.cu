@@ -66,6 +66,14 @@ TEST_F(Fragments, SplitOperandsKeepSixteenBits) {
   });
 }
 
+__global__ void sum_lanes(float* to) { to[lane_id()] = sum_over_warp(lane_id() - 1); }
+
+TEST_F(Fragments, EveryLaneGetsTheWarpsSum) {
+  const Matrix<float> to(1, kWarpSize);
+  run(sum_lanes, kWarpSize, to.data());
+  expect_elements(to, [](int, int) { return 464; });
+}
+
 __global__ void clamp_specials(float* to) {
   to[0] = max_or_nan(opaque(-INFINITY), -128.0F);
   to[1] = max_or_nan(opaque(NAN), -128.0F);

@@ -56,10 +56,10 @@ def test_peers_are_compared_and_may_fail_or_decline(run, capsys):
         Contender("absent", "no_such_module", broken),
     ]
     rows = run([shrunk(workload) for workload in SPEED], "cpu-*-train", peers=peers)
-    failed, ours, no_decay, steep, twin = rows
+    failed, ours, no_decay, steep, parallel, twin = rows
     assert failed["error"] == "ImportError: no such kernel"
     assert ours["peer_ratio"] == twin["ms"] / ours["ms"]
-    assert (no_decay["values"], steep["values"]) == ("no-decay", "decay-20")
+    assert [row["values"] for row in (no_decay, steep, parallel)] == ["no-decay", "decay-20", "parallel-keys"]
     assert steep["row_ratio"] == steep["ms"] / ours["ms"]
     assert "no such kernel" in capsys.readouterr().out
 
@@ -85,7 +85,7 @@ def test_accuracy_reports_every_result(run):
 
 @pytest.mark.parametrize("name", ["kda-bounded-fwd", "kda-free-fwd"])
 def test_extremes_have_the_decays_that_they_claim(name):
-    for workload, decay in zip(shrunk(BY_NAME[name]).extremes(), (0, -20), strict=True):
+    for workload, decay in zip(shrunk(BY_NAME[name]).extremes()[:2], (0, -20), strict=True):
         x = draw(workload)
         assert (reference.kda_gate(x.g, x.A_log, x.dt_bias, lower_bound=x.lower_bound) == decay).all()
 

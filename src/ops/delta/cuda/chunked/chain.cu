@@ -54,7 +54,7 @@ HW_DEVICE void add_product(float (&own)[kOwnColumns], const float* b, const Colu
 
 __global__ __launch_bounds__(kMostThreads, 1) void chain_kernel(const __grid_constant__ ScanParams scan,
                                                                 View first_state, View last_state) {
-  __shared__ alignas(16) Columns states[2];
+  alignas(16) __shared__ Columns states[2];
   for (int i = threadIdx.x; i < 2 * kColumns * kMaxHeadDim; i += blockDim.x) (&states[0][0][0])[i] = 0.0F;
   __syncthreads();
 

@@ -6,7 +6,7 @@
 // No factor on the way exceeds 1.
 //
 // The loops over chunks are rolled, which costs some register moves. Unrolled, the kernel outgrows the
-// instruction cache and takes twice as long.
+// instruction cache and takes 60% longer.
 #pragma once
 
 #include "ops/delta/cuda/chunked/pairs.cuh"

@@ -117,8 +117,8 @@ HW_DEVICE void differentiate(const Values<T, Precision>& values, BlockTiles& blo
 
 // Out of line, so that its shortage of registers does not reach the other blocks.
 template <typename T>
-__device__ __noinline__ void differentiate_finely(const GradientParams& params, BlockJob job,
-                                                  DelicateChunks delicate) {
+__device__ __attribute__((noinline)) void differentiate_finely(const GradientParams& params, BlockJob job,
+                                                               DelicateChunks delicate) {
   auto& block = shared_memory<BlockTiles>();
   differentiate(Values<T, Fine>(params, job, block, delicate), block, params, job);
 }

@@ -116,7 +116,7 @@ class Preparer {
     float share = 0.0F;
 #pragma unroll
     for (const float x : minus_l(kk).x) share += x * x;
-    return __reduce_add_sync(kAllLanes, static_cast<int>(fminf(share, kDelicate) * kUnits)) >=
+    return sum_over_warp(static_cast<int>(fminf(share, kDelicate) * kUnits)) >=
            static_cast<int>(kDelicate * kUnits);
   }
 
