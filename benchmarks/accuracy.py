@@ -37,7 +37,7 @@ def _results(contender: Contender, workload: Workload, inputs: Inputs) -> dict[s
     for train in (False, True):
         if call := contender.prepare(replace(workload, train=train), inputs):
             results |= call()
-    return {name: result for name, result in results.items() if result is not None}
+    return {name: result.detach() for name, result in results.items() if result is not None}
 
 
 def _error(actual: Tensor, exact: Tensor, floor: float) -> float:

@@ -29,6 +29,7 @@ class Cost:
 
 
 def measure(workload: Workload, call: Call) -> Cost:
+    _start_autograd(workload.device)
     if workload.device == "cpu":
         peak, first_call = _cpu_first_call(call)
         return Cost(_cpu_ms(call), peak / 2**20, first_call)
@@ -37,6 +38,12 @@ def measure(workload: Workload, call: Call) -> Cost:
     peak = _gpu_peak_bytes(call)
     ms = 1e3 * _gpu_wall_seconds(call, _WALL_CLOCK_RUNS) if workload.wall_clock else _gpu_event_ms(call)
     return Cost(ms, peak / 2**20, first_call)
+
+
+def _start_autograd(device: str) -> None:
+    """PyTorch's first gradient imports SymPy, which takes seconds and is no library's doing."""
+    leaf = torch.ones(1, device=device, requires_grad=True)
+    torch.autograd.grad(2 * leaf, leaf, torch.ones_like(leaf))
 
 
 def _gpu_event_ms(call: Call) -> float:
