@@ -1,4 +1,5 @@
 #include "cuda/gpu_test.cuh"
+#include "cuda/lanes.cuh"
 #include "ops/delta/cuda/chunked/solve.cuh"
 
 namespace headwater::cuda {
@@ -66,12 +67,23 @@ TEST_F(Fragments, SplitOperandsKeepSixteenBits) {
   });
 }
 
-__global__ void sum_lanes(float* to) { to[lane_id()] = sum_over_warp(lane_id() - 1); }
+__global__ void sum_whole_warp(float* to) { to[lane_id()] = sum_over_warp(lane_id() - 1); }
 
 TEST_F(Fragments, EveryLaneGetsTheWarpsSum) {
   const Matrix<float> to(1, kWarpSize);
-  run(sum_lanes, kWarpSize, to.data());
+  run(sum_whole_warp, kWarpSize, to.data());
   expect_elements(to, [](int, int) { return 464; });
+}
+
+__global__ void sum_groups(float* to) {
+  to[lane_id()] = sum_lanes<4>(lane_id());
+  to[kWarpSize + lane_id()] = sum_lanes<8>(lane_id(), 4);
+}
+
+TEST_F(Fragments, EveryLaneGetsItsGroupsSum) {
+  const Matrix<float> to(2, kWarpSize);
+  run(sum_groups, kWarpSize, to.data());
+  expect_elements(to, [](int row, int lane) { return row == 0 ? lane / 4 * 16 + 6 : lane % 4 * 8 + 112; });
 }
 
 __global__ void clamp_specials(float* to) {

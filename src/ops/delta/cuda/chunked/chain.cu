@@ -3,8 +3,8 @@
 // A segment turns the state S that enters it into A + B S, and its summary is [A | B]. A block carries eight
 // value columns of one head's S through the segments, and overwrites each A with the S that enters there.
 // Two lanes share a row.
+#include "cuda/lanes.cuh"
 #include "cuda/launch.h"
-#include "cuda/scalar.cuh"
 #include "ops/delta/cuda/chunked/params.h"
 
 namespace headwater::delta::cuda::chunked {
@@ -47,7 +47,7 @@ HW_DEVICE void add_product(float (&own)[kOwnColumns], const float* b, const Colu
   }
 #pragma unroll
   for (int c = 0; c < kColumns; ++c) {
-    sums[c] += __shfl_xor_sync(kAllLanes, sums[c], 1);
+    sums[c] = sum_lanes<kSharers>(sums[c]);
     if (c / kOwnColumns == sharer) own[c % kOwnColumns] += sums[c];
   }
 }

@@ -5,6 +5,7 @@
 // The block has just written d, so it comes back from L2.
 #pragma once
 
+#include "cuda/lanes.cuh"
 #include "cuda/piece.cuh"
 #include "ops/delta/cuda/chunked/block.cuh"
 
@@ -34,12 +35,7 @@ struct RowPart {
       square += x[p][i] * x[p][i];
       along += x[p][i] * d[p][i];
     }
-#pragma unroll
-    for (int distance = 1; distance < kRowLanes; distance *= 2) {
-      square += __shfl_xor_sync(kAllLanes, square, distance);
-      along += __shfl_xor_sync(kAllLanes, along, distance);
-    }
-    along *= reciprocal(square + kL2NormEpsilon);
+    along = sum_lanes<kRowLanes>(along) * reciprocal(sum_lanes<kRowLanes>(square) + kL2NormEpsilon);
 #pragma unroll
     for (int p = 0; p < kPanels; ++p) {
       Piece<T>::generate([&](int i) {

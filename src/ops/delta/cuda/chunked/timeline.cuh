@@ -2,14 +2,12 @@
 // TokenOrder.
 #pragma once
 
+#include "cuda/lanes.cuh"
 #include "ops/delta/cuda/chunked/block.cuh"
 
 namespace headwater::delta::cuda::chunked {
 
-HW_DEVICE float sum_over_row(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, 1);
-  return x + __shfl_xor_sync(kAllLanes, x, 2);
-}
+HW_DEVICE float sum_over_row(float x) { return sum_lanes<4>(x); }
 
 // Replaces each token by `carry` plus the sum up to it, or in reverse from it on. Returns that sum of all 16.
 template <bool kReverse>
