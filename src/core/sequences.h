@@ -25,23 +25,17 @@ struct Sequences {
   std::int64_t tokens = 0;  // in each batch row
   std::int64_t count = 0;   // of sequences
   View cu_seqlens;          // count + 1 offsets along axis 0; absent for a dense batch
+  // The call's token views run backwards in time, so every span below is counted from the row's other end.
+  bool mirrored = false;
 
   HW_HOST_DEVICE bool packed() const { return cu_seqlens.data != nullptr; }
 
-  // Offset i, clamped, so that bad offsets on a GPU give wrong results but no stray access.
-  HW_HOST_DEVICE std::int64_t boundary(std::int64_t i) const {
-    const std::int64_t raw = cu_seqlens.dtype == DType::kInt32 ? *cu_seqlens.at<const std::int32_t>(i, 0, 0)
-                                                               : *cu_seqlens.at<const std::int64_t>(i, 0, 0);
-    if (raw < 0) return 0;
-    return raw < tokens ? raw : tokens;
+  HW_HOST_DEVICE Span span(std::int64_t sequence) const {
+    return packed() ? between(sequence, sequence + 1) : Span{sequence, 0, tokens};
   }
 
-  HW_HOST_DEVICE Span span(std::int64_t sequence) const {
-    if (!packed()) return {sequence, 0, tokens};
-    const std::int64_t begin = boundary(sequence);
-    const std::int64_t end = boundary(sequence + 1);
-    return {0, begin, end > begin ? end - begin : 0};
-  }
+  // The tokens of a packed batch that belong to some sequence.
+  HW_HOST_DEVICE Span covered() const { return between(0, count); }
 
   // Blocks are numbered without a prefix sum over the sequences, so that no launch depends on the lengths.
   // The price is at most one unused number per packed sequence.
@@ -64,6 +58,20 @@ struct Sequences {
   }
 
  private:
+  // Offset i, clamped, so that bad offsets on a GPU give wrong results but no stray access.
+  HW_HOST_DEVICE std::int64_t boundary(std::int64_t i) const {
+    const std::int64_t raw = cu_seqlens.dtype == DType::kInt32 ? *cu_seqlens.at<const std::int32_t>(i, 0, 0)
+                                                               : *cu_seqlens.at<const std::int64_t>(i, 0, 0);
+    if (raw < 0) return 0;
+    return raw < tokens ? raw : tokens;
+  }
+
+  HW_HOST_DEVICE Span between(std::int64_t first, std::int64_t last) const {
+    const std::int64_t begin = boundary(first);
+    const std::int64_t end = boundary(last);
+    return {0, mirrored ? tokens - end : begin, end > begin ? end - begin : 0};
+  }
+
   HW_HOST_DEVICE std::int64_t packed_owner(std::int64_t number, std::int64_t size) const {
     std::int64_t low = 0;
     std::int64_t high = count;

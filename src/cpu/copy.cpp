@@ -16,8 +16,9 @@ void clear_unused_rows(const Sequences& sequences, const View& result, int heads
       }
     }
   };
-  clear_tokens(0, sequences.boundary(0));
-  clear_tokens(sequences.boundary(sequences.count), sequences.tokens);
+  const Span covered = sequences.covered();
+  clear_tokens(0, covered.begin);
+  clear_tokens(covered.begin + covered.length, sequences.tokens);
 }
 
 }  // namespace headwater::cpu

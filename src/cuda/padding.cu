@@ -14,11 +14,10 @@ constexpr std::int64_t kMostBlocks = 512;  // one wave, since there is usually n
 // Only the device knows how many rows there are, so a fixed grid strides over them, a block to a row.
 __global__ void __launch_bounds__(kThreads)
     zero_rows(const Sequences sequences, const __grid_constant__ PaddedResults results) {
-  const std::int64_t begin = sequences.boundary(0);
-  const std::int64_t covered = std::max<std::int64_t>(sequences.boundary(sequences.count) - begin, 0);
+  const Span covered = sequences.covered();
 
-  for (std::int64_t i = blockIdx.x; i < sequences.tokens - covered; i += gridDim.x) {
-    const std::int64_t token = i < begin ? i : i + covered;
+  for (std::int64_t i = blockIdx.x; i < sequences.tokens - covered.length; i += gridDim.x) {
+    const std::int64_t token = i < covered.begin ? i : i + covered.length;
 #pragma unroll 1
     for (const auto& [view, heads, dim] : results.list) {
       if (heads == 0) break;

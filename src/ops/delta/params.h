@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "core/gate_params.h"
 #include "core/sequences.h"
@@ -13,7 +14,16 @@
 
 namespace headwater::delta {
 
+// What a token does to the K x V state S. Each rule then gives o = scale * S^T q.
+enum class Rule : std::uint8_t {
+  kKda,         // Z = diag(exp g) S, and S = Z + beta k (v - Z^T k)^T
+  kGatedDelta,  // the same, with one g for all channels
+  kDplr,        // S = diag(exp g) S + b (a^T S) + k v^T; RWKV-7 too
+};
+
+// A call that runs in reverse arrives with its token views mirrored in time, and is then like any other.
 struct Problem {
+  Rule rule = Rule::kKda;
   Device device;
   Sequences sequences;
   int key_heads = 0;
@@ -21,16 +31,24 @@ struct Problem {
   int key_dim = 0;
   int value_dim = 0;
 
-  View q, k, v, g;
-  View beta;  // stride[3] is 0 unless beta_per_channel
+  View q, k, v;
+  View g;  // stride[3] is 0 for the gated delta rule, and so is that of its dt_bias
   View initial_state;
-
   float scale = 1.0F;
+
+  // KDA and the gated delta rule alone.
+  View beta;  // stride[3] is 0 unless beta_per_channel
   bool qk_l2norm = false;
   bool beta_per_channel = false;  // forward only
   BetaActivation beta_activation = BetaActivation::kNone;
   GateParams gate;
 
+  // DPLR alone, which has as many value heads as key heads. Both have q's shape and dtype.
+  View a, b;
+  // If so, they hold a removal key kk and a rate, and stand for a = -kk and b = kk * rate.
+  bool key_rate = false;
+
+  HW_HOST_DEVICE int gate_dim() const { return rule == Rule::kGatedDelta ? 1 : key_dim; }
   HW_HOST_DEVICE int key_head(int value_head) const { return value_head / (value_heads / key_heads); }
 };
 
@@ -45,7 +63,8 @@ struct Backward {
   View d_final_state;           // may be absent
   const void* saved = nullptr;  // or null, to recompute it
 
-  View dq, dk, dv, dg, dbeta;
+  // Of the tensors as they were given. Those of another rule are absent.
+  View dq, dk, dv, dg, dbeta, da, db;
   View d_initial_state;  // may be absent
   GateParamGradients d_gate;
 };

@@ -85,8 +85,8 @@ __global__ void __launch_bounds__(kThreads)
   const std::int64_t batch = row / p.value_heads / sequences.tokens;
   const std::int64_t token = row / p.value_heads % sequences.tokens;
   if (batch >= sequences.batch) return;
-  if (sequences.packed() && (token < sequences.boundary(0) || token >= sequences.boundary(sequences.count)))
-    return;
+  const Span covered = sequences.packed() ? sequences.covered() : sequences.span(0);
+  if (token < covered.begin || token >= covered.begin + covered.length) return;
 
   float d_beta = 0.0F;
   for (int value = lane_id(); value < p.value_dim; value += kWarpSize) {
