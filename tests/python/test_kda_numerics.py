@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 from harness.accuracy import assert_accurate
-from harness.cases import BF16, DECAYS, FP16, FP32, FUSED, Case, check, exact, make_call
+from harness.cases import BF16, FP16, FP32, FUSED, Case, check, exact, make_call
+from harness.draws import DECAYS
 
 DTYPES = (BF16, FP32)
 MIXTURES = ("channels", "heads", "time", "everything", "spikes", "resets", "ramp")

@@ -17,6 +17,7 @@ FP32 = Limits(2e-5, 1e-4)
 ORDINARY = Limits(0.005, 0.007)
 SLOW_DECAY = Limits(0.005, 0.008)  # with a small beta
 PARALLEL_KEYS = Limits(0.012, 0.02)
+RWKV7_PARALLEL_KEYS = Limits(0.008, 0.02)  # under RWKV-7's decay
 
 # A gradient whose true norm is below this share of dv's is judged against that share.
 GRADIENT_FLOOR = 0.01

@@ -1,4 +1,4 @@
-"""One call of KDA as data, so that it can be moved, laid out anew and given to any implementation."""
+"""One call of an op as data, so that it can be moved, laid out anew and given to any implementation."""
 
 from dataclasses import dataclass, replace
 
@@ -8,6 +8,13 @@ import headwater as hw
 from headwater import reference
 
 SEQUENCE_INPUTS = ("q", "k", "v", "g", "beta")
+# Each op's positional arguments. RWKV-7's r and w go by DPLR's names, and so do its key and rate.
+ARGUMENTS = {
+    "kda": SEQUENCE_INPUTS,
+    "gated_delta": SEQUENCE_INPUTS,
+    "dplr": ("q", "k", "v", "a", "b", "g"),
+    "rwkv7": ("q", "g", "k", "v", "a", "b"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,9 +27,29 @@ class Call:
 
     tensors: dict
     options: dict
+    op: str = "kda"
 
     def __getitem__(self, name):
         return self.tensors[name]
+
+    @property
+    def inputs(self):
+        """The names of the positional arguments."""
+        return ARGUMENTS[self.op]
+
+    @property
+    def per_token(self):
+        """The names of the tensors that have a time axis."""
+        return [name for name in (*self.inputs, "grad_o") if name in self.tensors]
+
+    @property
+    def batched(self):
+        """The names of the tensors that have a batch axis."""
+        return [*self.per_token, *(name for name in self.tensors if name.endswith("state"))]
+
+    @property
+    def definition(self):
+        return getattr(reference, self.op)
 
     def with_tensors(self, **tensors):
         """Replace tensors; None removes one."""
@@ -44,33 +71,34 @@ class Call:
     def forward_only(self):
         return self.with_tensors(grad_o=None, grad_state=None)
 
-    def forward(self, op=hw.kda):
-        """Return the outputs by name."""
+    def forward(self, function=None):
+        """Return the outputs by name, from Headwater's op or another function with its signature."""
+        function = function or getattr(hw, self.op)
         options = dict(self.options)
         if "lower_bound" in options:  # Present, even as None, it asks for the fused gate.
             lower_bound = options.pop("lower_bound")
             options["gate"] = hw.Gate(self.tensors.get("A_log"), self.tensors.get("dt_bias"), lower_bound)
         options |= {name: self.tensors.get(name) for name in ("initial_state", "cu_seqlens")}
-        o, state = op(*(self[name] for name in SEQUENCE_INPUTS), **options)
+        o, state = function(*(self[name] for name in self.inputs), **options)
         return {"o": o} if state is None else {"o": o, "state": state}
 
-    def run(self, op=hw.kda):
+    def run(self, function=None):
         """Return the outputs and every input's gradient by name."""
         seeds = {name: self[f"grad_{name}"] for name in ("o", "state") if f"grad_{name}" in self.tensors}
         if not seeds:
-            return self.forward(op)
+            return self.forward(function)
         inputs = self.forward_only().map(lambda x: x.detach().requires_grad_())
         leaves = {name: x for name, x in inputs.tensors.items() if x.requires_grad}
-        outputs = inputs.forward(op)
+        outputs = inputs.forward(function)
         gradients = torch.autograd.grad(
             [outputs[name] for name in seeds],
             list(leaves.values()),
             [seed.to(outputs[name].dtype) for name, seed in seeds.items()],
-            materialize_grads=op is reference.kda,  # Ours must give zeros by itself.
+            materialize_grads=function is self.definition,  # Ours must give zeros by itself.
         )
         results = {name: x.detach() for name, x in outputs.items()}
         return results | {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
 
     def exact(self):
         """Return the float64 definition's results on the same rounded inputs."""
-        return self.to("cpu").map(torch.Tensor.double).run(reference.kda)
+        return self.to("cpu").map(torch.Tensor.double).run(self.definition)

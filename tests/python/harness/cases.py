@@ -1,22 +1,24 @@
-"""Recipes for KDA's inputs, and the check of one recipe against the definition."""
+"""Recipes for the delta rules' inputs, and the check of one recipe against the definition."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 
 import torch
 from torch.nn.functional import normalize
 
-from harness import accuracy
+from harness import accuracy, draws
 from harness.calls import Call
-from headwater import reference
+from harness.draws import gate_parameters
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 DTYPE_NAMES = {FP32: "fp32", FP16: "fp16", BF16: "bf16", torch.int32: "int32", torch.int64: "int64"}
 
-DECAYS = (0.0, -1e-4, -1.0, -3.0, -5.0, -6.0, -20.0, -100.0, -1e4, -math.inf)
+BETA_OPS = ("kda", "gated_delta")  # with beta, grouped heads and the fused activations
+RULES = (*BETA_OPS, "dplr")  # with kernels of their own
+OPS = (*RULES, "rwkv7")
+
 LOWER_BOUNDS = {"softplus": None, "bounded": -5.0, "deeply-bounded": -30.0}
-BETA_LOGITS = {"ordinary": 0.0, "small": -4.0, "near-max": 5.0}
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Case:
     """A call, described by how it differs from a small and ordinary one."""
 
     dtype: torch.dtype = BF16
+    op: str = "kda"
     g_dtype: torch.dtype | None = None  # fp32 for a log decay, and `dtype` for a raw gate
     beta_dtype: torch.dtype | None = None
     batch: int = 1
@@ -35,10 +38,11 @@ class Case:
     offsets: tuple | None = None
     offsets_dtype: torch.dtype = torch.int32
 
-    decay: str | float = "ordinary"  # see _log_decay
-    keys: str = "random"  # see _keys
-    beta: str = "ordinary"  # see BETA_LOGITS
+    decay: str | float = "ordinary"  # see draws.log_decay
+    keys: str = "random"  # see draws.keys
+    beta: str = "ordinary"  # see draws.beta_logits; DPLR's rate too
     beta_per_channel: bool = False
+    low_rank: str = "ab"  # see _low_rank_term
 
     gate: str | None = None  # see LOWER_BOUNDS; it takes the place of `decay`
     l2norm: bool = False
@@ -49,13 +53,36 @@ class Case:
     final_state: bool = True
     backward: bool = True
     recompute: bool = False
+    reverse: bool = False
 
     def __str__(self):
         def show(value):
             return "_".join(map(str, value)) if isinstance(value, tuple) else DTYPE_NAMES.get(value, value)
 
-        changed = (f.name for f in fields(self)[1:] if getattr(self, f.name) != f.default)
-        return "-".join([show(self.dtype), *(f"{name}:{show(getattr(self, name))}" for name in changed)])
+        changed = (f.name for f in fields(self)[2:] if getattr(self, f.name) != f.default)
+        return "-".join([self.op, show(self.dtype), *(f"{x}:{show(getattr(self, x))}" for x in changed)])
+
+    def of(self, op):
+        """Return the nearest case that an op can run, without the options that it lacks."""
+        if op in BETA_OPS:
+            decay = "everything" if (op, self.decay) == ("gated_delta", "channels") else self.decay
+            return replace(self, op=op, decay=decay, low_rank="ab")
+        return replace(
+            self,
+            op=op,
+            heads=self.heads * self.group,
+            group=1,
+            gate=None,
+            l2norm=False,
+            beta_dtype=None,
+            beta_per_channel=False,
+            beta_activation=self.beta_activation if self.low_rank == "kda" else None,
+            low_rank="ab" if (op, self.low_rank) == ("dplr", "key_rate") else self.low_rank,
+        )
+
+    @property
+    def decay_kind(self):
+        return "mild" if (self.op, self.decay) == ("rwkv7", "ordinary") else self.decay
 
     @property
     def limits(self):
@@ -63,7 +90,8 @@ class Case:
             sixteen_bit_gradient = {self.g_dtype, self.beta_dtype} & {FP16, BF16}
             return limits_of_own_dtype if sixteen_bit_gradient else accuracy.FP32
         if self.keys != "random":
-            return accuracy.PARALLEL_KEYS
+            as_rwkv7 = self.op not in BETA_OPS and self.decay_kind == "mild" and self.low_rank != "kda"
+            return accuracy.RWKV7_PARALLEL_KEYS if as_rwkv7 else accuracy.PARALLEL_KEYS
         return accuracy.SLOW_DECAY if (self.decay, self.beta) == ("slow", "small") else accuracy.ORDINARY
 
 
@@ -76,98 +104,90 @@ def limits_of_own_dtype(result):
     return accuracy.FP32 if result.dtype == FP32 else accuracy.ORDINARY
 
 
-def gate_parameters(heads, key_dim):
-    """Draw A_log and dt_bias as a model starts them, with slow channels beside steep ones."""
-    a_log = torch.empty(heads).uniform_(1, 16).log()
-    dt = torch.empty(heads, key_dim).uniform_(math.log(0.001), math.log(0.1)).exp()
-    return a_log, dt.expm1().log()
+def as_ops(cases, ops=RULES):
+    """Give each case to each op, once."""
+    return list(dict.fromkeys(case.of(op) for op in ops for case in cases))
 
 
-def _log_decay(kind, shape):
-    _, tokens, heads, key_dim = shape
-    mixed_over = {"channels": (key_dim,), "heads": (heads, 1), "time": (tokens, 1, 1), "everything": shape}
-    if kind in mixed_over:
-        count = math.prod(mixed_over[kind])
-        picks = torch.randperm(max(count, len(DECAYS)))[:count] % len(DECAYS)
-        return torch.tensor(DECAYS)[picks].reshape(mixed_over[kind]).expand(shape).contiguous()
-    slow = -0.002 * torch.rand(shape)
-    match kind:
-        case "ordinary":
-            return reference.kda_gate(torch.randn(shape), *gate_parameters(heads, key_dim))
-        case "slow":
-            return slow
-        case "spikes":  # A difference of running sums loses the slow decay that follows a steep one.
-            return torch.where(torch.rand(shape) < 0.02, -1e4, 50 * slow)
-        case "resets":  # Some chunks are mild and some are not.
-            return slow.index_fill(1, torch.arange(21, max(tokens, 21), 43), -math.inf)
-        case "ramp":  # Crosses, chunk by chunk, whatever threshold a fast path has.
-            return -torch.linspace(0, 8, tokens)[:, None, None] * (1 + 100 * slow)
-    return torch.full(shape, kind)
+def _decay(case, shape):
+    return draws.log_decay(case.decay_kind, shape).to(case.g_dtype or FP32)
 
 
-def _keys(kind, shape):
-    batch, tokens, heads, key_dim = shape
-    base = torch.randn(batch, 1, heads, key_dim).expand(shape)
-    signs = 1 - 2 * (torch.arange(tokens) % 2)[:, None, None]
-    match kind:
-        case "random":
-            return torch.randn(shape)
-        case "identical":
-            return base.contiguous()
-        case "alternating":
-            return (base * signs).contiguous()
-        case "nearly-parallel":
-            return base + 0.1 * torch.randn(shape)
-        case "alike-at-times":  # Blocks of 64 tokens with some, all and none of their chunks alike.
-            times = torch.arange(tokens)[:, None, None]
-            alike = (times % 48 < 16) & (times < 64) | (times // 64 == 1)
-            return torch.where(alike, base + 0.1 * torch.randn(shape), torch.randn(shape))
-        case "low-rank":
-            return torch.randn(batch, tokens, heads, 3) @ torch.randn(3, key_dim)
-    raise ValueError(kind)
+def _beta_and_gate(case):
+    """Draw the other inputs of KDA or the gated delta rule, and give its own options."""
+    heads = (case.batch, case.tokens, case.heads * case.group)
+    beta = draws.beta_logits(case.beta, (*heads, case.value_dim) if case.beta_per_channel else heads)
+    tensors = {"beta": (beta if case.beta_activation else beta.sigmoid()).to(case.beta_dtype or case.dtype)}
+    options = {"qk_l2norm": case.l2norm, "beta_activation": case.beta_activation}
+    gate_shape = (*heads, case.key_dim if case.op == "kda" else 1)
+    if case.gate:
+        tensors["g"] = torch.randn(gate_shape).to(case.g_dtype or case.dtype)
+        tensors["A_log"], tensors["dt_bias"] = gate_parameters(*gate_shape[2:])
+        options["lower_bound"] = LOWER_BOUNDS[case.gate]
+    else:
+        tensors["g"] = _decay(case, gate_shape)
+    if case.op == "gated_delta":
+        tensors |= {name: tensors[name].squeeze(-1) for name in ("g", "dt_bias") if name in tensors}
+    return tensors, options
+
+
+def _low_rank_term(case, k, v):
+    """Draw the other inputs of DPLR or RWKV-7, and give its own options."""
+    g = _decay(case, k.shape)
+    rate = draws.beta_logits(case.beta, k.shape).sigmoid()
+    key, other = normalize(torch.randn(2, *k.shape), dim=-1)
+    if case.keys != "random":  # Tokens remove what their neighbours wrote.
+        key = k
+    match case.low_rank:
+        case "ab":
+            tensors = {"a": -key, "b": key * rate}
+        case "key_rate":
+            tensors = {"a": key, "b": rate}
+        case "unrelated":  # A step's norm can pass 1, but on average it shrinks every direction.
+            tensors = {"a": 1.5 * key, "b": 0.4 * other - 0.25 * key}
+        case "kda":
+            beta = rate[..., :1] * (2 if case.beta_activation == "double_sigmoid" else 1)
+            tensors = {"a": -k * g.exp(), "b": beta * k, "v": beta * v}
+    options = {"low_rank": "key_rate"} if case.low_rank == "key_rate" else {}
+    return {name: x.to(case.dtype) for name, x in tensors.items()} | {"g": g}, options
 
 
 @lru_cache(maxsize=8)
 def make_call(case):
     """Draw the case's inputs on the CPU. They are shared, so copy one before changing it."""
+    case = case.of(case.op)
     torch.manual_seed(0)
     value_heads = case.heads * case.group
     key_shape = (case.batch, case.tokens, case.heads, case.key_dim)
-    gate_shape = (case.batch, case.tokens, value_heads, case.key_dim)
     value_shape = (case.batch, case.tokens, value_heads, case.value_dim)
     sequences = case.batch if case.offsets is None else len(case.offsets) - 1
     state_dims = (case.key_dim, case.value_dim) if case.layout == "kv" else (case.value_dim, case.key_dim)
     state_shape = (sequences, value_heads, *state_dims)
 
-    q, k, v = torch.randn(key_shape), _keys(case.keys, key_shape), torch.randn(value_shape)
+    q, k, v = torch.randn(key_shape), draws.keys(case.keys, key_shape), torch.randn(value_shape)
     if not case.l2norm:
         q, k = normalize(q, dim=-1), normalize(k, dim=-1)
-    beta = torch.randn(value_shape if case.beta_per_channel else value_shape[:3]) + BETA_LOGITS[case.beta]
-    tensors = {"q": q.to(case.dtype), "k": k.to(case.dtype), "v": v.to(case.dtype)}
-    tensors["beta"] = (beta if case.beta_activation else beta.sigmoid()).to(case.beta_dtype or case.dtype)
-    options = {
-        "scale": case.scale,
+    tensors, options = _beta_and_gate(case) if case.op in BETA_OPS else _low_rank_term(case, k, v)
+    tensors = {"q": q.to(case.dtype), "k": k.to(case.dtype), "v": v.to(case.dtype)} | tensors
+    options |= {
         "output_final_state": case.final_state,
         "state_layout": case.layout,
-        "qk_l2norm": case.l2norm,
-        "beta_activation": case.beta_activation,
         "recompute": case.recompute,
     }
-    if case.gate:
-        tensors["g"] = torch.randn(gate_shape).to(case.g_dtype or case.dtype)
-        tensors["A_log"], tensors["dt_bias"] = gate_parameters(value_heads, case.key_dim)
-        options["lower_bound"] = LOWER_BOUNDS[case.gate]
-    else:
-        tensors["g"] = _log_decay(case.decay, gate_shape).to(case.g_dtype or FP32)
+    if case.scale is not None or case.op != "rwkv7":
+        options["scale"] = case.scale
+    if case.reverse:
+        options["reverse"] = True
     if case.offsets is not None:
         tensors["cu_seqlens"] = torch.tensor(case.offsets, dtype=case.offsets_dtype)
     # The state and its gradient are about as large as the tokens make them, so that neither hides the other.
     if case.initial_state:
         tensors["initial_state"] = torch.randn(state_shape) * 2 / math.sqrt(case.key_dim)
-    call = Call(tensors, options)
+    call = Call(tensors, options, case.op)
     if not case.backward:
         return call
-    grad_state = torch.randn(state_shape) * 4 / case.key_dim if case.final_state else None
+    shrink = math.sqrt(case.key_dim) if case.op == "rwkv7" else case.key_dim  # by the default scale
+    grad_state = torch.randn(state_shape) * 4 / shrink if case.final_state else None
     return call.with_tensors(grad_o=output_gradient(call), grad_state=grad_state)
 
 
@@ -179,7 +199,7 @@ def output_gradient(call):
     """
     gradient = torch.randn(call["v"].shape)
     if "A_log" in call.tensors:
-        o = call.forward(reference.kda)["o"].float()
+        o = call.forward(call.definition)["o"].float()
         gradient += o / o.square().mean().sqrt().clamp(min=1e-30)
     return gradient.to(call["v"].dtype)
 
