@@ -1,65 +1,130 @@
 // The delta-rule family. python/headwater/_delta.py passes the arguments in the order in which they are read.
+#include <array>
 #include <cstddef>
+#include <tuple>
 
 #include "ffi.h"
+#include "headwater/dplr.h"
+#include "headwater/gated_delta.h"
 #include "headwater/kda.h"
+#include "headwater/rwkv7.h"
 
 namespace headwater::ffi {
 namespace {
 
-struct Kda {
-  explicit Kda(Arguments& args)
-      : inputs{args.tensor("q"), args.tensor("k"), args.tensor("v"), args.tensor("g"), args.tensor("beta")} {
-    options.initial_state = args.optional_tensor("initial_state");
-    options.cu_seqlens = args.optional_tensor("cu_seqlens");
-    options.gate = args.gate();
-    if (!args.flag("gated")) options.gate.reset();
-    options.scale = args.optional_number("scale");
-    options.state_layout = args.choice<StateLayout>("state_layout");
-    options.qk_l2norm = args.flag("qk_l2norm");
-    options.beta_activation = args.choice<BetaActivation>("beta_activation");
-  }
-
-  KdaInputs inputs;
-  KdaOptions options;
+// An op's public calls, and the names of the fields of its Inputs.
+template <typename Inputs, typename Options, typename Gradients>
+struct Op {
+  std::array<const char*, sizeof(Inputs) / sizeof(Tensor)> names;
+  std::size_t (*saved_bytes)(const Inputs&, const Options&);
+  std::size_t (*forward_workspace_bytes)(const Inputs&, const Options&);
+  std::size_t (*backward_workspace_bytes)(const Inputs&, const Options&, bool);
+  void (*forward)(const Inputs&, const Options&, const RecurrenceOutputs&, const Execution&);
+  void (*backward)(const Inputs&, const Options&, const RecurrenceOutputGradients&, const Gradients&,
+                   const Execution&);
 };
 
-std::size_t saved_bytes(Arguments& args) {
-  const auto [inputs, options] = Kda(args);
-  return kda_saved_bytes(inputs, options);
+constexpr Op<KdaInputs, KdaOptions, KdaGradients> kKda{
+    {"q", "k", "v", "g", "beta"}, kda_saved_bytes, kda_forward_workspace_bytes,
+    kda_backward_workspace_bytes, kda_forward,     kda_backward};
+constexpr Op<GatedDeltaInputs, GatedDeltaOptions, GatedDeltaGradients> kGatedDelta{
+    {"q", "k", "v", "g", "beta"},         gated_delta_saved_bytes, gated_delta_forward_workspace_bytes,
+    gated_delta_backward_workspace_bytes, gated_delta_forward,     gated_delta_backward};
+constexpr Op<DplrInputs, DplrOptions, DplrGradients> kDplr{
+    {"q", "k", "v", "a", "b", "g"}, dplr_saved_bytes, dplr_forward_workspace_bytes,
+    dplr_backward_workspace_bytes,  dplr_forward,     dplr_backward};
+constexpr Op<Rwkv7Inputs, Rwkv7Options, Rwkv7Gradients> kRwkv7{
+    {"r", "w", "k", "v", "a", "b"}, rwkv7_saved_bytes, rwkv7_forward_workspace_bytes,
+    rwkv7_backward_workspace_bytes, rwkv7_forward,     rwkv7_backward};
+
+// A struct whose first fields are a tensor for each name.
+template <typename Struct, std::size_t N>
+Struct read_tensors(Arguments& args, const std::array<const char*, N>& names) {
+  return std::apply([&](auto... name) { return Struct{args.tensor(name)...}; }, names);
 }
 
+void read_own_options(Arguments& args, KdaOptions& options) {
+  options.gate = args.gate();
+  if (!args.flag("gated")) options.gate.reset();
+  options.qk_l2norm = args.flag("qk_l2norm");
+  options.beta_activation = args.choice<BetaActivation>("beta_activation");
+}
+
+void read_own_options(Arguments& /*args*/, DplrOptions& /*options*/) {}
+
+void read_own_options(Arguments& args, Rwkv7Options& options) {
+  options.low_rank = args.choice<LowRank>("low_rank");
+}
+
+// The arguments that each of an op's functions begins with.
+template <typename Inputs, typename Options, typename Gradients>
+struct Call {
+  Call(const Op<Inputs, Options, Gradients>& op, Arguments& args)
+      : inputs(read_tensors<Inputs>(args, op.names)) {
+    options.initial_state = args.optional_tensor("initial_state");
+    options.cu_seqlens = args.optional_tensor("cu_seqlens");
+    read_own_options(args, options);
+    options.scale = args.optional_number("scale");
+    options.state_layout = args.choice<StateLayout>("state_layout");
+    options.reverse = args.flag("reverse");
+  }
+
+  Inputs inputs;
+  Options options;
+};
+
+// Python allocates each like its input, so none is refused under that name here.
+template <typename Inputs, typename Options, typename Gradients>
+Gradients read_gradients(const Op<Inputs, Options, Gradients>& op, Arguments& args) {
+  auto gradients = read_tensors<Gradients>(args, op.names);
+  gradients.initial_state = args.optional_tensor("initial_state's gradient");
+  if constexpr (requires { gradients.gate; }) gradients.gate = args.gate_gradients();
+  return gradients;
+}
+
+template <const auto& kOp>
+std::size_t saved_bytes(Arguments& args) {
+  const auto [inputs, options] = Call(kOp, args);
+  return kOp.saved_bytes(inputs, options);
+}
+
+template <const auto& kOp>
 std::size_t forward(Arguments& args) {
-  const auto [inputs, options] = Kda(args);
-  const KdaOutputs outputs{args.tensor("o"), args.optional_tensor("final_state"), args.buffer("saved")};
+  const auto [inputs, options] = Call(kOp, args);
+  const RecurrenceOutputs outputs{args.tensor("o"), args.optional_tensor("final_state"),
+                                  args.buffer("saved")};
   const Buffer workspace = args.buffer("workspace");
 
-  const std::size_t needed = kda_forward_workspace_bytes(inputs, options);
+  const std::size_t needed = kOp.forward_workspace_bytes(inputs, options);
   if (workspace.bytes < needed) return needed;
-  kda_forward(inputs, options, outputs, execution_on(inputs.q.device, workspace));
+  kOp.forward(inputs, options, outputs, execution_on(inputs.v.device, workspace));
   return 0;
 }
 
+template <const auto& kOp>
 std::size_t backward(Arguments& args) {
-  const auto [inputs, options] = Kda(args);
-  const KdaOutputGradients from{args.tensor("o's gradient"), args.optional_tensor("final_state's gradient"),
-                                args.buffer("saved")};
-  const KdaGradients to{args.tensor("q's gradient"),    args.tensor("k's gradient"),
-                        args.tensor("v's gradient"),    args.tensor("g's gradient"),
-                        args.tensor("beta's gradient"), args.optional_tensor("initial_state's gradient"),
-                        args.gate_gradients()};
+  const auto [inputs, options] = Call(kOp, args);
+  const RecurrenceOutputGradients from{args.tensor("o's gradient"),
+                                       args.optional_tensor("final_state's gradient"), args.buffer("saved")};
+  const auto to = read_gradients(kOp, args);
   const Buffer workspace = args.buffer("workspace");
 
-  const std::size_t needed = kda_backward_workspace_bytes(inputs, options, from.saved.bytes > 0);
+  const std::size_t needed = kOp.backward_workspace_bytes(inputs, options, from.saved.bytes > 0);
   if (workspace.bytes < needed) return needed;
-  kda_backward(inputs, options, from, to, execution_on(inputs.q.device, workspace));
+  kOp.backward(inputs, options, from, to, execution_on(inputs.v.device, workspace));
   return 0;
 }
 
 }  // namespace
 
-HW_EXPORT(kda_saved_bytes, "kda", saved_bytes)
-HW_EXPORT(kda_forward, "kda", forward)
-HW_EXPORT(kda_backward, "kda", backward)
+#define HW_EXPORT_OP(name, op)                          \
+  HW_EXPORT(name##_saved_bytes, #name, saved_bytes<op>) \
+  HW_EXPORT(name##_forward, #name, forward<op>)         \
+  HW_EXPORT(name##_backward, #name, backward<op>)
+
+HW_EXPORT_OP(kda, kKda)
+HW_EXPORT_OP(gated_delta, kGatedDelta)
+HW_EXPORT_OP(dplr, kDplr)
+HW_EXPORT_OP(rwkv7, kRwkv7)
 
 }  // namespace headwater::ffi

@@ -3,8 +3,6 @@
 //   Z   = diag(exp g_t) S
 //   S   = Z + beta_t k_t (v_t - Z^T k_t)^T
 //   o_t = scale * S^T q_t
-//
-// One pair of calls serves training, prefill and decoding, and picks the kernel.
 #pragma once
 
 #include <cstddef>
@@ -12,6 +10,7 @@
 
 #include "headwater/errors.h"
 #include "headwater/options.h"
+#include "headwater/recurrence.h"
 #include "headwater/tensor.h"
 
 namespace headwater {
@@ -33,20 +32,8 @@ struct KdaOptions : RecurrenceOptions {
   BetaActivation beta_activation = BetaActivation::kNone;
 };
 
-struct KdaOutputs {
-  MutableTensor o;                           // [B, T, HV, V], in v's dtype
-  std::optional<MutableTensor> final_state;  // fp32; may be the very same view as the initial state
-  // Optional: kda_saved_bytes() of memory for intermediates that spare the backward pass one scan. The
-  // contents are private, and good only for a backward call with the same inputs, options and library.
-  Buffer saved;
-};
-
-// What the backward pass starts from.
-struct KdaOutputGradients {
-  Tensor o;
-  std::optional<Tensor> final_state;  // absent counts as zeros
-  Buffer saved;                       // what the forward pass filled; if empty, it is recomputed
-};
+using KdaOutputs = RecurrenceOutputs;
+using KdaOutputGradients = RecurrenceOutputGradients;
 
 // Each has the shape and dtype of its input, and is overwritten.
 struct KdaGradients {
@@ -55,16 +42,15 @@ struct KdaGradients {
   GateGradients gate;
 };
 
-// Sizes depend on shapes, dtypes, options and the device, never on addresses, strides or contents.
 std::size_t kda_saved_bytes(const KdaInputs& inputs, const KdaOptions& options);
 std::size_t kda_forward_workspace_bytes(const KdaInputs& inputs, const KdaOptions& options);
 std::size_t kda_backward_workspace_bytes(const KdaInputs& inputs, const KdaOptions& options, bool has_saved);
 
-void kda_forward(const KdaInputs& inputs, const KdaOptions& options, const KdaOutputs& outputs,
+void kda_forward(const KdaInputs& inputs, const KdaOptions& options, const RecurrenceOutputs& outputs,
                  const Execution& execution);
 
 void kda_backward(const KdaInputs& inputs, const KdaOptions& options,
-                  const KdaOutputGradients& output_gradients, const KdaGradients& gradients,
+                  const RecurrenceOutputGradients& output_gradients, const KdaGradients& gradients,
                   const Execution& execution);
 
 }  // namespace headwater

@@ -32,7 +32,7 @@ enum class BetaActivation : std::uint8_t {
 //   lower_bound:     lower_bound * sigmoid(exp(A_log) * x)
 struct Gate {
   std::optional<Tensor> a_log;       // [heads]; absent counts as 0
-  std::optional<Tensor> dt_bias;     // [heads, K] or [heads * K]; absent counts as 0
+  std::optional<Tensor> dt_bias;     // [heads, K] or [heads * K], or [heads] for one decay per head; likewise
   std::optional<float> lower_bound;  // negative and finite
 };
 
@@ -50,6 +50,8 @@ struct RecurrenceOptions {
   // [sequences + 1] offsets along time, int32 or int64, on the tensors' device. The batch must be 1.
   // Rows outside every sequence come out as zeros.
   std::optional<Tensor> cu_seqlens;
+  // Scans each sequence from its last token to its first, after which it has its final state.
+  bool reverse = false;
 };
 
 }  // namespace headwater

@@ -1,19 +1,23 @@
 """Token mixers for hybrid language models: training, prefill and decoding, on the GPU and the CPU."""
 
 from headwater import reference, runtime
-from headwater._delta import kda
+from headwater._delta import dplr, gated_delta, kda, rwkv7
 from headwater._gate import kda_gate, kda_gate_cumsum
-from headwater._options import BetaActivation, Gate, StateLayout
+from headwater._options import BetaActivation, Gate, LowRank, StateLayout
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BetaActivation",
     "Gate",
+    "LowRank",
     "StateLayout",
+    "dplr",
+    "gated_delta",
     "kda",
     "kda_gate",
     "kda_gate_cumsum",
     "reference",
     "runtime",
+    "rwkv7",
 ]

@@ -8,10 +8,12 @@ from torch import Tensor
 
 StateLayout = Literal["kv", "vk"]
 BetaActivation = Literal["sigmoid", "double_sigmoid"]
+LowRank = Literal["ab", "key_rate"]
 
 # In the order of the C++ enumerators.
 STATE_LAYOUTS = ("kv", "vk")
 BETA_ACTIVATIONS = (None, "sigmoid", "double_sigmoid")
+LOW_RANKS = ("ab", "key_rate")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +25,7 @@ class Gate:
 
     Attributes:
         A_log: ``[heads]``; None counts as 0.
-        dt_bias: ``[heads, K]`` or ``[heads * K]``; None counts as 0.
+        dt_bias: ``[heads, K]`` or ``[heads * K]``, but ``[heads]`` in ``gated_delta``; None counts as 0.
         lower_bound: negative and finite.
     """
 

@@ -16,9 +16,23 @@ namespace {
 // Gate parameters are indexed (0, 0, head, dim).
 View per_head(const View& view) { return {view.data, view.dtype, {0, 0, view.stride[0], 0}}; }
 
-View per_channel(const View& view, int rank, int dim) {
-  if (rank == 1) return {view.data, view.dtype, {0, 0, dim * view.stride[0], view.stride[0]}};
+View bias_view(const View& view, int rank, std::optional<int> channels) {
+  if (!channels) return per_head(view);
+  if (rank == 1) return {view.data, view.dtype, {0, 0, *channels * view.stride[0], view.stride[0]}};
   return {view.data, view.dtype, {0, 0, view.stride[0], view.stride[1]}};
+}
+
+Shape bias_shape(int rank, int heads, std::optional<int> channels) {
+  if (!channels) return {"[heads]", {heads}};
+  if (rank == 1) return {"[heads * K]", {std::int64_t{heads} * *channels}};
+  return {"[heads, K]", {heads, *channels}};
+}
+
+Shape state_shape(std::int64_t sequences, int heads, int key_dim, int value_dim, bool value_first,
+                  bool grouped) {
+  if (value_first)
+    return {grouped ? "[N, HV, V, K]" : "[N, H, V, K]", {sequences, heads, value_dim, key_dim}};
+  return {grouped ? "[N, HV, K, V]" : "[N, H, K, V]", {sequences, heads, key_dim, value_dim}};
 }
 
 View check_gradient(Checker& check, const char* name, const MutableTensor& gradient, const char* owner,
@@ -49,7 +63,7 @@ float check_scale(const Checker& check, float scale) {
   return scale;
 }
 
-GateParams check_gate(Checker& check, const Gate& gate, int heads, int dim) {
+GateParams check_gate(Checker& check, const Gate& gate, int heads, std::optional<int> channels) {
   GateParams params{.form = gate.lower_bound ? GateForm::kBounded : GateForm::kSoftplus};
   if (gate.lower_bound) {
     params.lower_bound = *gate.lower_bound;
@@ -60,15 +74,14 @@ GateParams check_gate(Checker& check, const Gate& gate, int heads, int dim) {
   if (gate.a_log) params.a_log = per_head(check.input("A_log", *gate.a_log, {"[heads]", {heads}}, kAnyFloat));
   if (gate.dt_bias) {
     const int rank = gate.dt_bias->rank;
-    const Shape shape =
-        rank == 1 ? Shape("[heads * K]", {std::int64_t{heads} * dim}) : Shape("[heads, K]", {heads, dim});
-    params.dt_bias = per_channel(check.input("dt_bias", *gate.dt_bias, shape, kAnyFloat), rank, dim);
+    const View view = check.input("dt_bias", *gate.dt_bias, bias_shape(rank, heads, channels), kAnyFloat);
+    params.dt_bias = bias_view(view, rank, channels);
   }
   return params;
 }
 
 GateParamGradients check_gate_gradients(Checker& check, const Gate& gate, const GateGradients& gradients,
-                                        int dim) {
+                                        std::optional<int> channels) {
   GateParamGradients views;
   if (gradients.a_log) {
     views.a_log = per_head(check_gradient(check, "A_log's gradient", *gradients.a_log, "A_log", gate.a_log));
@@ -76,7 +89,7 @@ GateParamGradients check_gate_gradients(Checker& check, const Gate& gate, const 
   if (gradients.dt_bias) {
     const View view =
         check_gradient(check, "dt_bias's gradient", *gradients.dt_bias, "dt_bias", gate.dt_bias);
-    views.dt_bias = per_channel(view, gradients.dt_bias->rank, dim);
+    views.dt_bias = bias_view(view, gradients.dt_bias->rank, channels);
   }
   return views;
 }
@@ -117,10 +130,10 @@ Sequences at_least_one(Sequences sequences) {
   return sequences;
 }
 
-StateShape::StateShape(std::int64_t sequences, int heads, int key_dim, int value_dim, StateLayout layout)
+StateShape::StateShape(std::int64_t sequences, int heads, int key_dim, int value_dim, StateLayout layout,
+                       bool grouped)
     : value_first_(layout == StateLayout::kValueKey),
-      shape_(value_first_ ? Shape("[N, HV, V, K]", {sequences, heads, value_dim, key_dim})
-                          : Shape("[N, HV, K, V]", {sequences, heads, key_dim, value_dim})) {}
+      shape_(state_shape(sequences, heads, key_dim, value_dim, value_first_, grouped)) {}
 
 View StateShape::input(Checker& check, const char* name, const std::optional<Tensor>& state) const {
   return state ? key_first(check.input(name, *state, shape_, kFloat32Only)) : View{};

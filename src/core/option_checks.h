@@ -16,11 +16,12 @@ inline constexpr int kMaxHeads = 1 << 20;
 
 float check_scale(const Checker& check, float scale);
 
-GateParams check_gate(Checker& check, const Gate& gate, int heads, int dim);
+// A gate without `channels` has one decay for each head, and its dt_bias is [heads].
+GateParams check_gate(Checker& check, const Gate& gate, int heads, std::optional<int> channels);
 
 // For a gate that check_gate has admitted.
 GateParamGradients check_gate_gradients(Checker& check, const Gate& gate, const GateGradients& gradients,
-                                        int dim);
+                                        std::optional<int> channels);
 
 // The sequences of `tokens`, an admitted [B, T, ...] tensor.
 Sequences check_sequences(Checker& check, const char* name, const Tensor& tokens,
@@ -36,7 +37,8 @@ Sequences at_least_one(Sequences sequences);
 // A recurrent state in the caller's layout.
 class StateShape {
  public:
-  StateShape(std::int64_t sequences, int heads, int key_dim, int value_dim, StateLayout layout);
+  // Errors call the heads HV if the op has `grouped` heads, and H otherwise.
+  StateShape(std::int64_t sequences, int heads, int key_dim, int value_dim, StateLayout layout, bool grouped);
 
   // Each view is [sequence, head, key, value]. It is absent if the tensor is, or if there are no sequences.
   View input(Checker& check, const char* name, const std::optional<Tensor>& state) const;

@@ -5,7 +5,7 @@ float64 when given float64, and in float32 otherwise. They are documentation and
 they check no arguments, they are slow, and the library never falls back to them.
 """
 
+from headwater.reference._delta import dplr, gated_delta, kda, rwkv7
 from headwater.reference._gate import kda_gate, kda_gate_cumsum
-from headwater.reference._kda import kda
 
-__all__ = ["kda", "kda_gate", "kda_gate_cumsum"]
+__all__ = ["dplr", "gated_delta", "kda", "kda_gate", "kda_gate_cumsum", "rwkv7"]

@@ -1,0 +1,176 @@
+"""How an op that carries a recurrent state is called, differentiated and registered with PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwater import _dispatch, _native, runtime
+from headwater._options import STATE_LAYOUTS, StateLayout, choose
+
+_SHARED_OPTIONS = ("float? scale", "int state_layout", "bool reverse")
+_LAYOUT = -2  # state_layout's place in a call
+
+# The arguments that an op's native functions and its two PyTorch ops all begin with: tensors, then options.
+_Call = tuple[Any, ...]
+
+
+class Recurrence:
+    """One op, with its native functions ``<name>_saved_bytes``, ``<name>_forward`` and ``<name>_backward``.
+
+    A call's tensors are the tokens, initial_state, cu_seqlens and the parameters. Its options are the op's
+    own, then _SHARED_OPTIONS.
+
+    Args:
+        tokens: the names of the tensors that have a time axis. The first is the query, and one is "v".
+        parameters: the names of the op's optional tensors.
+        options: the op's own options, as a schema declares them.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        tokens: tuple[str, ...],
+        parameters: tuple[str, ...] = (),
+        options: tuple[str, ...] = (),
+    ) -> None:
+        self._name = name
+        self._names = (*tokens, "initial_state", "cu_seqlens", *parameters)
+        self._v = tokens.index("v")
+        self._tokens = len(tokens)
+        self._cu_seqlens = self._names.index("cu_seqlens")
+        self._differentiable = tuple(i for i in range(len(self._names)) if i != self._cu_seqlens)
+
+        self._saved_bytes = _native.function(f"{name}_saved_bytes")
+        self._forward = _native.function(f"{name}_forward")
+        self._backward = _native.function(f"{name}_backward")
+
+        tensors = (f"Tensor {x}" if x in tokens else f"Tensor? {x}" for x in self._names)
+        call = ", ".join((*tensors, *options, *_SHARED_OPTIONS))
+        self._forward_op = _dispatch.define(
+            f"{name}({call}, bool output_final_state, str? saved_by) -> (Tensor, Tensor, Tensor)",
+            self._forward_real,
+            self._forward_fake,
+            self._differentiate,
+            self._setup_context,
+        )
+        self._backward_op = _dispatch.define(
+            f"{name}_backward({call}, Tensor d_o, Tensor? d_state, Tensor saved, str? saved_by, "
+            f"bool[] wanted) -> ({', '.join(['Tensor'] * len(self._differentiable))})",
+            self._backward_real,
+            self._backward_fake,
+            _dispatch.no_gradient(f"{name}: double backward is not supported"),
+        )
+
+    def call(
+        self,
+        tensors: tuple[Any, ...],
+        options: tuple[object, ...],
+        scale: float | None,
+        state_layout: StateLayout,
+        reverse: bool,
+        output_final_state: bool,
+        recompute: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        layout = choose(self._name, "state_layout", state_layout, STATE_LAYOUTS)
+        call = tensors + options + (scale, layout, reverse)
+        v = tensors[self._v]
+
+        route = _dispatch.route(tensors)
+        if route == _dispatch.DIRECT and v is not None:
+            o = _native.empty_like(v)
+            state = self._empty_state(call) if output_final_state else None
+            _native.run(self._forward, (*call, o, state, None))
+            return o, state
+
+        _dispatch.require_tensors(self._name, self._names, tensors, required=self._tokens)
+        save = not recompute and _dispatch.needs_gradient(tensors)
+        if save and route == _dispatch.DISPATCHED:
+            # Only the library knows how much it saves, and asking would pin a compiled graph's dynamic sizes.
+            save = _dispatch.has_static_shapes((tensors[0], v, tensors[self._cu_seqlens]))
+        o, state, _ = self._forward_op[route](*call, output_final_state, runtime._kernels if save else None)
+        return o, state if output_final_state else None
+
+    def _empty_state(self, call: _Call) -> Tensor | None:
+        """The library checks inputs before results, so it is left to name whatever is wrong here."""
+        initial_state = call[self._tokens]
+        if initial_state is not None:
+            return _native.empty_like(initial_state)
+        v: Tensor = call[self._v]
+        cu_seqlens = call[self._cu_seqlens]
+        try:
+            count, _, heads, value_dim = v.shape
+            _, _, _, key_dim = call[0].shape
+            if cu_seqlens is not None:
+                (offsets,) = cu_seqlens.shape
+                count = offsets - 1
+        except ValueError:
+            return None
+        if count < 0:
+            return None
+        rows, columns = (value_dim, key_dim) if call[_LAYOUT] else (key_dim, value_dim)
+        return v.new_empty(count, heads, rows, columns, dtype=torch.float32)
+
+    # The forward op. `saved_by` is None, or names the kernels that are to save intermediates.
+
+    def _empty_results(self, call: _Call, output_final_state: bool, saved_bytes: int) -> list[Tensor | None]:
+        v = call[self._v]
+        state = self._empty_state(call) if output_final_state else None
+        return [_native.empty_like(v), state, _native.allocate(v, saved_bytes)]
+
+    def _forward_real(self, *args: Any) -> tuple[Tensor, ...]:
+        call, (output_final_state, saved_by) = args[:-2], args[-2:]
+        if saved_by not in (None, runtime._kernels):
+            raise RuntimeError(
+                f"{self._name}: the settings are {runtime._kernels}; expected {saved_by}, as when traced"
+            )
+        results = self._empty_results(call, output_final_state, self._saved_bytes(*call) if saved_by else 0)
+        _native.run(self._forward, (*call, *results))
+        return _dispatch.results(results, call[0])
+
+    def _forward_fake(self, *args: Any) -> tuple[Tensor, ...]:
+        call, (output_final_state, saved_by) = args[:-2], args[-2:]
+        saves = saved_by and all(map(_native.describable, call))
+        saved_bytes = self._saved_bytes(*map(_native.describe, call)) if saves else 0
+        return _dispatch.results(self._empty_results(call, output_final_state, saved_bytes), call[0])
+
+    def _setup_context(
+        self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]
+    ) -> None:
+        count = len(self._names)
+        *ctx.options, output_final_state, ctx.saved_by = inputs[count:]
+        _, state, saved = output
+        ctx.save_for_backward(*inputs[:count], saved)
+        ctx.mark_non_differentiable(*((saved,) if output_final_state else (saved, state)))
+        ctx.set_materialize_grads(False)
+
+    def _differentiate(
+        self, ctx: Any, d_o: Tensor | None, d_state: Tensor | None, _: None
+    ) -> tuple[Tensor | None, ...]:
+        *tensors, saved = ctx.saved_tensors
+        if d_o is None:
+            v = tensors[self._v]
+            d_o = v.new_zeros(v.shape[-1]).expand_as(v)
+        needed = ctx.needs_input_grad
+        wanted = [i < self._tokens or needed[i] for i in self._differentiable]
+        backward = self._backward_op[_dispatch.route((*tensors, d_o, d_state))]
+        found = backward(*tensors, *ctx.options, d_o, d_state, saved, ctx.saved_by, wanted)
+        gradients = dict(zip(self._differentiable, found, strict=True))
+        return tuple(gradients[i] if need else None for i, need in enumerate(needed))
+
+    # The backward op. `wanted` selects among the differentiable tensors, and includes all the tokens.
+
+    def _empty_gradients(self, call: _Call, wanted: list[bool]) -> list[Tensor | None]:
+        asked = zip(self._differentiable, wanted, strict=True)
+        return [_native.empty_like(call[i]) if ask else None for i, ask in asked]
+
+    def _backward_real(self, *args: Any) -> tuple[Tensor, ...]:
+        call, (d_o, d_state, saved, saved_by, wanted) = args[:-5], args[-5:]
+        gradients = self._empty_gradients(call, wanted)
+        if saved_by != runtime._kernels:
+            saved = None  # other kernels cannot read it, so they recompute it
+        _native.run(self._backward, (*call, d_o, d_state, saved, *gradients))
+        return _dispatch.results(gradients, call[0])
+
+    def _backward_fake(self, *args: Any) -> tuple[Tensor, ...]:
+        return _dispatch.results(self._empty_gradients(args[:-5], args[-1]), args[0])

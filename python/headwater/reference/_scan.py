@@ -1,0 +1,57 @@
+"""The loop over sequences and tokens that the recurrent definitions share."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from headwater._options import StateLayout
+from headwater.reference._common import spans
+
+
+def scan(
+    step: Callable[..., Tensor],
+    q: Tensor,
+    columns: tuple[Tensor, ...],
+    rows: tuple[Tensor, ...],
+    scale: float | None,
+    initial_state: Tensor | None,
+    state_layout: StateLayout,
+    cu_seqlens: Tensor | None,
+    reverse: bool,
+) -> tuple[Tensor, Tensor]:
+    """Run ``S = step(S, *columns, *rows)`` and ``o_t = scale * S^T q_t`` over each sequence.
+
+    The tensors are ``[B, T, H, dim]``, and the first of ``rows`` is v. ``step`` gets a ``[B, H, K, V]``
+    state and one token, with ``columns`` as ``[B, H, dim, 1]`` and ``rows`` as ``[B, H, 1, dim]``.
+    """
+    v = rows[0]
+    batch, tokens, heads, key_dim = q.shape
+    q = q * (key_dim**-0.5 if scale is None else scale)
+    matrices = [x[..., :, None] for x in (q, *columns)] + [x[..., None, :] for x in rows]
+
+    sequences = spans(cu_seqlens, tokens)
+    if initial_state is None:
+        states = v.new_zeros(batch * len(sequences), heads, key_dim, v.shape[-1])
+    else:
+        states = _swap_layout(initial_state.to(v.dtype), state_layout)
+
+    o = torch.zeros_like(v)  # Rows outside every packed sequence stay zero.
+    final_states = torch.empty_like(states)
+    for index, span in enumerate(sequences):
+        own = slice(index * batch, (index + 1) * batch)
+        state, outputs = states[own], []
+        order = slice(None, None, -1 if reverse else 1)
+        with torch.autocast(v.device.type, enabled=False):
+            for q_t, *token in zip(*(x[:, span].unbind(1)[order] for x in matrices), strict=True):
+                state = step(state, *token)
+                outputs.append(q_t.mT @ state)
+        # Without tokens, v's empty slice keeps the output in autograd's graph.
+        o[:, span] = torch.stack(outputs[order], dim=1).squeeze(-2) if outputs else v[:, span]
+        final_states[own] = state
+    return o, _swap_layout(final_states, state_layout)
+
+
+def _swap_layout(state: Tensor, layout: StateLayout) -> Tensor:
+    """Convert between ``[N, H, K, V]`` and the caller's layout, in either direction."""
+    return {"kv": state, "vk": state.mT}[layout].contiguous()
