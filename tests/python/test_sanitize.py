@@ -5,7 +5,7 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool racecheck python -m py
 
 import pytest
 import torch
-from harness.cases import BF16, DTYPE_NAMES, FP16, FP32, FUSED, Case, check
+from harness.cases import BF16, DTYPE_NAMES, FP16, FP32, FUSED, KEY_RATE, Case, as_ops, check, each_case
 from harness.gates import check_cumsum, check_gate, gate_inputs
 
 pytestmark = pytest.mark.sanitize
@@ -14,6 +14,8 @@ pytestmark = pytest.mark.sanitize
 ALIGNED = ((64, 64), (128, 128), (256, 72))
 RAGGED = ((50, 70), (99, 30), (131, 65))
 PACKED = {"offsets": (2, 2, 69, 80), "layout": "vk", "group": 2}
+# Chunks with alike keys, with a steep decay, with both and with neither.
+DELICATE = {"keys": "alike-at-times", "beta": "near-max", "decay": "resets"}
 
 
 def sized(dtype, size, **options):
@@ -21,9 +23,8 @@ def sized(dtype, size, **options):
 
 
 @pytest.mark.paths("cuda-auto", "cuda-portable")
-@pytest.mark.parametrize(
-    "case",
-    [
+@each_case(
+    *as_ops(
         # Both of these decays give mild chunks beside steep ones.
         *(sized(dtype, size, decay="resets") for dtype in (BF16, FP16) for size in ALIGNED),
         *(
@@ -32,30 +33,38 @@ def sized(dtype, size, **options):
             for size in RAGGED
         ),
         sized(BF16, (128, 128), **FUSED),
-        sized(FP16, (128, 128), keys="alike-at-times", beta="near-max", decay="resets"),
+        *(sized(dtype, size, **DELICATE) for dtype in (BF16, FP16) for size in ALIGNED),
+        sized(BF16, (64, 64), reverse=True, **PACKED),
         Case(heads=1, group=70, tokens=40, key_dim=128, value_dim=128),  # two warpgroups to a head
         sized(BF16, (50, 30), tokens=1100, decay="slow"),  # in segments
         sized(BF16, (128, 128), backward=False, initial_state=False, **FUSED | {"gate": "bounded"}),
-    ],
-    ids=str,
+    ),
+    sized(BF16, (96, 192), op="gated_delta", group=3, **DELICATE),
+    *(
+        sized(dtype, size, **KEY_RATE, g_dtype=dtype)
+        for dtype in (BF16, FP16)
+        for size in [(64, 64), (99, 30)]
+    ),
+    Case(op="rwkv7", batch=2, heads=140, tokens=20, value_dim=64),  # more heads than multiprocessors
 )
 def test_chunked(case, device):
     check(case, device)
 
 
 @pytest.mark.paths("cuda-recurrent")
-@pytest.mark.parametrize(
-    "case",
-    [
+@each_case(
+    *as_ops(
         sized(FP32, (32, 20), tokens=40, **FUSED),
         sized(FP32, (50, 70), **PACKED),
+        sized(BF16, (64, 64), reverse=True, **PACKED),
         sized(BF16, (128, 128), tokens=20, layout="vk"),
         sized(FP16, (256, 40), tokens=20),
         sized(BF16, (128, 128), batch=2, tokens=1, backward=False, **FUSED),
         sized(BF16, (128, 128), batch=2, tokens=1, backward=False, layout="vk", **FUSED),
         sized(FP16, (131, 65), batch=2, tokens=3, backward=False, beta_per_channel=True),
-    ],
-    ids=str,
+    ),
+    sized(FP32, (50, 70), **KEY_RATE, tokens=40),
+    sized(BF16, (64, 64), **KEY_RATE, batch=2, tokens=1, backward=False),
 )
 def test_recurrent(case, device):
     check(case, device)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 
+import pytest
 import torch
 from torch.nn.functional import normalize
 
@@ -17,13 +18,15 @@ DTYPE_NAMES = {FP32: "fp32", FP16: "fp16", BF16: "bf16", torch.int32: "int32", t
 BETA_OPS = ("kda", "gated_delta")  # with beta, grouped heads and the fused activations
 RULES = (*BETA_OPS, "dplr")  # with kernels of their own
 OPS = (*RULES, "rwkv7")
+each_rule = pytest.mark.parametrize("op", RULES)
+each_beta_op = pytest.mark.parametrize("op", BETA_OPS)
 
 LOWER_BOUNDS = {"softplus": None, "bounded": -5.0, "deeply-bounded": -30.0}
 
 
 @dataclass(frozen=True)
 class Case:
-    """A call, described by how it differs from a small and ordinary one."""
+    """A call, described by how it differs from a small and ordinary one. `of` drops what an op lacks."""
 
     dtype: torch.dtype = BF16
     op: str = "kda"
@@ -97,6 +100,7 @@ class Case:
 
 # As a model calls it: everything fused.
 FUSED = {"gate": "softplus", "l2norm": True, "beta_activation": "sigmoid"}
+KEY_RATE = {"op": "rwkv7", "low_rank": "key_rate"}
 
 
 def limits_of_own_dtype(result):
@@ -104,9 +108,14 @@ def limits_of_own_dtype(result):
     return accuracy.FP32 if result.dtype == FP32 else accuracy.ORDINARY
 
 
-def as_ops(cases, ops=RULES):
-    """Give each case to each op, once."""
-    return list(dict.fromkeys(case.of(op) for op in ops for case in cases))
+def as_ops(*cases, ops=RULES):
+    """Give each case to each op."""
+    return [case.of(op) for op in ops for case in cases]
+
+
+def each_case(*cases):
+    """Run a test on each distinct case. Two that differ only in what their op lacks are the same."""
+    return pytest.mark.parametrize("case", dict.fromkeys(case.of(case.op) for case in cases), ids=str)
 
 
 def _decay(case, shape):

@@ -1,11 +1,27 @@
-"""KDA against the float64 definition, over lengths, head sizes, dtypes and options."""
+"""The delta rules against the float64 definition, over lengths, head sizes, dtypes and options."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 from harness.accuracy import assert_accurate, assert_same_bits
-from harness.cases import BF16, FP16, FP32, FUSED, Case, check, make_call
+from harness.calls import ARGUMENTS
+from harness.cases import (
+    BETA_OPS,
+    BF16,
+    FP16,
+    FP32,
+    FUSED,
+    KEY_RATE,
+    OPS,
+    Case,
+    as_ops,
+    check,
+    each_beta_op,
+    each_case,
+    each_rule,
+    make_call,
+)
 from harness.paths import CPU_PATHS, DEFAULT_PATHS
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -20,21 +36,43 @@ HEAD_SIZES = (
 
 
 @pytest.mark.parametrize("tokens", LENGTHS)
-@pytest.mark.parametrize("case", [Case(BF16, batch=2), Case(FP32, batch=2, key_dim=32)], ids=str)
+@each_case(*as_ops(Case(BF16, batch=2), Case(FP32, batch=2, key_dim=32)))
 def test_lengths(case, tokens, device):
     check(replace(case, tokens=tokens), device)
 
 
 @pytest.mark.parametrize(("key_dim", "value_dim"), HEAD_SIZES)
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=["bf16", "fp32"])
-def test_head_sizes(dtype, key_dim, value_dim, device):
+@each_rule
+def test_head_sizes(op, dtype, key_dim, value_dim, device):
     heads = 1 if key_dim * value_dim > 128 * 128 else 2
-    check(Case(dtype, tokens=70, heads=heads, key_dim=key_dim, value_dim=value_dim), device)
+    check(Case(dtype, op, tokens=70, heads=heads, key_dim=key_dim, value_dim=value_dim), device)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
+@pytest.mark.parametrize("group", [1, 2, 3, 8])
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(64, 64), (128, 128), (256, 40), (64, 136), (128, 200)])
+def test_gated_delta_shares_a_key_head_within_a_group(key_dim, value_dim, group, device):
+    shape = {"heads": 1 if group == 8 else 2, "group": group, "key_dim": key_dim, "value_dim": value_dim}
+    check(Case(op="gated_delta", tokens=70, **shape, **FUSED), device)
+
+
+@each_case(
+    *as_ops(*(Case(batch=2, tokens=tokens) for tokens in (3, 17, 64))),
+    *as_ops(
+        *(Case(dtype, batch=2, tokens=150, group=2, **FUSED) for dtype in (BF16, FP32)),
+        Case(FP16, key_dim=50, value_dim=70, decay="everything", layout="vk"),
+        Case(key_dim=128, value_dim=128, keys="alike-at-times", beta="near-max", decay="resets"),
+        Case(recompute=True, initial_state=False, final_state=False),
+        Case(backward=False, beta_per_channel=True),
+    ),
+    *(Case(op="rwkv7", value_dim=64, low_rank=form) for form in ("ab", "key_rate")),
+)
+def test_reverse(case, device):
+    check(replace(case, reverse=True), device)
+
+
+@each_case(
+    *as_ops(
         *(Case(dtype, key_dim=128, value_dim=128, tokens=150, **FUSED) for dtype in (BF16, FP16, FP32)),
         Case(key_dim=128, value_dim=128, tokens=150, **FUSED | {"gate": "bounded"}),
         Case(FP16, key_dim=64, value_dim=64, **FUSED),
@@ -42,8 +80,16 @@ def test_head_sizes(dtype, key_dim, value_dim, device):
         Case(key_dim=256, value_dim=72, **FUSED),
         Case(key_dim=50, value_dim=100, **FUSED),
         Case(batch=3, heads=5, key_dim=32, value_dim=16, **FUSED),
-    ],
-    ids=str,
+    ),
+    *as_ops(Case(key_dim=96, value_dim=192, **FUSED | {"beta_activation": "double_sigmoid"}), ops=BETA_OPS),
+    Case(op="gated_delta", key_dim=128, value_dim=128, tokens=150, group=2, l2norm=True, decay="logsigmoid"),
+    Case(op="dplr", g_dtype=BF16, key_dim=128, value_dim=128, tokens=150, decay="logsigmoid"),
+    *(
+        Case(dtype, "rwkv7", g_dtype=dtype, tokens=150, heads=3, value_dim=64, low_rank=form)
+        for dtype in (BF16, FP16, FP32)
+        for form in ("ab", "key_rate")
+    ),
+    *(Case(**KEY_RATE, key_dim=k, value_dim=v) for k, v in [(7, 9), (50, 100), (128, 128), (256, 72)]),
 )
 def test_as_a_model_calls_it(case, device):
     check(case, device)
@@ -54,15 +100,19 @@ MANY_HEADS = {"heads": 70, "key_dim": 128, "value_dim": 128}
 
 
 @pytest.mark.paths("cuda-auto", "cuda-portable")
-@pytest.mark.parametrize(
-    "case",
-    [
+@each_case(
+    *as_ops(
         Case(**MANY_HEADS, **FUSED),
         Case(FP16, **MANY_HEADS, keys="alike-at-times", beta="near-max", decay="resets"),
         Case(**MANY_HEADS | {"heads": 12, "value_dim": 192}, group=2, offsets=(1, 20, 20, 82), layout="vk"),
         Case(**MANY_HEADS | {"key_dim": 64, "value_dim": 100}, decay="everything"),
-    ],
-    ids=str,
+    ),
+    Case(op="gated_delta", **MANY_HEADS | {"heads": 35}, group=2, tokens=40, **FUSED),
+    Case(op="gated_delta", heads=70, tokens=40, key_dim=96, value_dim=192, **FUSED),
+    *(
+        Case(op="rwkv7", batch=4, heads=70, tokens=40, value_dim=64, low_rank=form)
+        for form in ("ab", "key_rate")
+    ),
 )
 def test_enough_heads_to_fill_a_gpu(case, device):
     check(case, device)
@@ -95,14 +145,18 @@ OPTIONS = (
 )
 
 
-@pytest.mark.parametrize("case", [Case(d, **options) for d in (BF16, FP32) for options in OPTIONS], ids=str)
+@each_case(
+    *as_ops(*(Case(dtype, **options) for dtype in (BF16, FP32) for options in OPTIONS)),
+    Case(op="rwkv7", scale=-0.3),
+    Case(**KEY_RATE, scale=0.25, layout="vk", recompute=True),
+    Case(**KEY_RATE, backward=False, initial_state=False),
+)
 def test_options(case, device):
     check(case, device)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
+@each_case(
+    *as_ops(
         Case(BF16, g_dtype=BF16, beta_dtype=FP32),
         Case(BF16, g_dtype=FP16, beta_dtype=FP16),
         Case(FP16, g_dtype=BF16, beta_dtype=BF16),
@@ -111,8 +165,8 @@ def test_options(case, device):
         Case(BF16, g_dtype=FP32, beta_dtype=FP32, **FUSED),
         Case(FP16, g_dtype=BF16, **FUSED),
         Case(FP32, g_dtype=FP16, beta_dtype=BF16, **FUSED),
-    ],
-    ids=str,
+    ),
+    Case(BF16, **KEY_RATE, g_dtype=FP16),
 )
 def test_g_and_beta_have_their_own_dtypes(case, device):
     check(case, device)
@@ -129,62 +183,75 @@ GATE_PARAMETERS = {
 
 @pytest.mark.parametrize("form", GATE_PARAMETERS)
 @pytest.mark.parametrize("gate", ["softplus", "bounded"])
-def test_gate_parameters_are_optional_and_take_any_form(gate, form, device):
-    case = Case(gate=gate, tokens=70, key_dim=32, value_dim=32)
+@each_beta_op
+def test_gate_parameters_are_optional_and_take_any_form(op, gate, form, device):
+    case = Case(op=op, gate=gate, tokens=70, key_dim=32, value_dim=32)
     call = GATE_PARAMETERS[form](make_call(case))
     assert_accurate(call.to(device).run(), call.exact(), case.limits)
 
 
 @pytest.mark.parametrize("unused", ["grad_o", "grad_state"])
-def test_a_loss_may_use_either_result_alone(unused, device):
-    case = Case(decay="slow")
+@each_rule
+def test_a_loss_may_use_either_result_alone(op, unused, device):
+    case = Case(op=op, decay="slow")
     call = make_call(case).with_tensors(**{unused: None})
     assert_accurate(call.to(device).run(), call.exact(), case.limits)
 
 
 @pytest.mark.paths(*DEFAULT_PATHS)
-@pytest.mark.parametrize("name", ["q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias"])
-def test_one_input_alone_may_want_a_gradient(name, device):
-    call = make_call(Case(**FUSED)).to(device)
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        *((op, name) for op in OPS for name in (*ARGUMENTS[op], "initial_state")),
+        *((op, name) for op in BETA_OPS for name in ("A_log", "dt_bias")),
+    ],
+)
+def test_one_input_alone_may_want_a_gradient(op, name, device):
+    call = make_call(Case(op=op, low_rank="key_rate", **FUSED)).to(device)
     expected = call.run()[f"d{name}"]
     outputs = call.map(torch.Tensor.requires_grad_, [name]).forward()
     torch.autograd.backward([outputs["o"], outputs["state"]], [call["grad_o"], call["grad_state"]])
     assert_same_bits({name: call[name].grad}, {name: expected})
 
 
+def assert_no_gate_gradients(results, op):
+    for name in ("dA_log", "ddt_bias") if op in BETA_OPS else ():
+        assert not results[name].any(), name
+
+
+@pytest.mark.parametrize("reverse", [False, True], ids=["forwards", "reverse"])
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=["bf16", "fp32"])
-def test_no_tokens_pass_the_state_and_its_gradient_through(dtype, device):
-    call = make_call(Case(dtype, batch=2, **FUSED)).to(device)
-    call = call.map(lambda x: x[:, :0], ["q", "k", "v", "g", "beta", "grad_o"])
+@each_rule
+def test_no_tokens_pass_the_state_and_its_gradient_through(op, dtype, reverse, device):
+    call = make_call(Case(dtype, op, reverse=reverse, batch=2, **FUSED)).to(device)
+    call = call.map(lambda x: x[:, :0], call.per_token)
     results = call.run()
     assert results["o"].shape == call["v"].shape
     assert torch.equal(results["state"], call["initial_state"])
     assert torch.equal(results["dinitial_state"], call["grad_state"])
-    assert not results["dA_log"].any()
-    assert not results["ddt_bias"].any()
+    assert_no_gate_gradients(results, op)
 
 
-def test_an_empty_batch_gives_empty_results_and_zero_gate_gradients(device):
-    batched = ["q", "k", "v", "g", "beta", "initial_state", "grad_o", "grad_state"]
-    call = make_call(Case(**FUSED)).to(device).map(lambda x: x[:0], batched)
+@each_rule
+def test_an_empty_batch_gives_empty_results_and_zero_gate_gradients(op, device):
+    call = make_call(Case(op=op, **FUSED)).to(device)
+    call = call.map(lambda x: x[:0], call.batched)
     results = call.run()
     assert results["o"].shape == call["v"].shape
     assert results["state"].shape == call["initial_state"].shape
-    assert not results["dA_log"].any()
-    assert not results["ddt_bias"].any()
+    assert_no_gate_gradients(results, op)
 
 
 @pytest.mark.paths(*CPU_PATHS)
 @pytest.mark.parametrize("threads", [2, 3, 8])
-@pytest.mark.parametrize(
-    "case",
-    [
+@each_case(
+    *as_ops(
         Case(FP32, heads=1, tokens=150, value_dim=128, **FUSED),
         Case(FP32, batch=2, group=2, **FUSED),
         Case(FP32, offsets=(2, 9, 9, 80), **FUSED),
         Case(FP32, batch=5, tokens=1, backward=False, **FUSED),
-    ],
-    ids=str,
+    ),
+    Case(FP32, **KEY_RATE, heads=1, tokens=150, value_dim=128),
 )
 def test_any_number_of_threads(case, threads, device, set_threads):
     make_call(case)
@@ -213,11 +280,14 @@ def any_case(draw):
         initial_state=draw(st.booleans()),
         final_state=draw(st.booleans()),
         recompute=draw(st.booleans()),
+        reverse=draw(st.booleans()),
+        low_rank=draw(st.sampled_from(["ab", "key_rate", "unrelated"])),
     )
 
 
 @pytest.mark.paths(*DEFAULT_PATHS)
+@pytest.mark.parametrize("op", OPS)
 @settings(max_examples=30, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(case=any_case())
-def test_any_mix_of_options(case, device):
-    check(case, device)
+def test_any_mix_of_options(op, case, device):
+    check(case.of(op), device)

@@ -1,18 +1,18 @@
-"""How KDA runs: repeatably, on the caller's stream, and inside a CUDA graph."""
+"""How the delta rules run: repeatably, on the caller's stream, and inside a CUDA graph."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 from harness.accuracy import assert_accurate, assert_same_bits, bits
-from harness.cases import BF16, FP32, FUSED, Case, check, exact, make_call
+from harness.cases import BF16, FP32, FUSED, Case, as_ops, check, each_case, each_rule, exact, make_call
 from harness.paths import CPU_PATHS, CUDA_PATHS
 
 PACKED = Case(tokens=150, group=2, offsets=(0, 20, 20, 90, 150), **FUSED)
 
 
 @pytest.mark.paths(*CPU_PATHS)
-@pytest.mark.parametrize("case", [PACKED, Case(FP32, batch=3, group=2, **FUSED)], ids=str)
+@each_case(*as_ops(PACKED, Case(FP32, batch=3, group=2, **FUSED)))
 def test_threads_give_the_same_bits_every_time(case, device, set_threads):
     call = make_call(case).to(device)
     set_threads(4)
@@ -22,10 +22,12 @@ def test_threads_give_the_same_bits_every_time(case, device, set_threads):
 
 
 @pytest.mark.paths(*CUDA_PATHS)
-def test_a_busy_gpu_gives_the_same_bits_1000_times(device):
-    case = Case(heads=1, group=2, key_dim=128, value_dim=128, **FUSED)
-    batched = ["q", "k", "v", "g", "beta", "initial_state", "grad_o", "grad_state"]
-    call = make_call(case).to(device).map(lambda x: torch.cat([x] * 40), batched)
+@each_case(
+    *as_ops(Case(heads=1, group=2, key_dim=128, value_dim=128, **FUSED)), Case(op="rwkv7", value_dim=64)
+)
+def test_a_busy_gpu_gives_the_same_bits_1000_times(case, device):
+    call = make_call(case).to(device)
+    call = call.map(lambda x: torch.cat([x] * 40), call.batched)
 
     def all_bits():
         return torch.cat([bits(x).flatten().view(torch.int16) for x in call.run().values()])
@@ -42,7 +44,7 @@ def test_a_busy_gpu_gives_the_same_bits_1000_times(device):
     assert differences.item() == 0
 
 
-@pytest.mark.parametrize("case", [Case(BF16, **FUSED), PACKED], ids=str)
+@each_case(*as_ops(Case(BF16, **FUSED), PACKED))
 def test_a_second_backward_pass_finds_what_was_saved_unchanged(case, device):
     call = make_call(case).to(device).map(torch.Tensor.requires_grad_, ["k", "g"])
     o = call.forward()["o"]
@@ -55,8 +57,9 @@ def test_a_second_backward_pass_finds_what_was_saved_unchanged(case, device):
 
 
 @pytest.mark.paths(*CUDA_PATHS)
-def test_runs_on_the_current_stream_without_synchronising(device):
-    source = make_call(PACKED).to(device)
+@each_case(*as_ops(PACKED))
+def test_runs_on_the_current_stream_without_synchronising(case, device):
+    source = make_call(case).to(device)
     late = source.map(torch.zeros_like)
     late.run()  # Loading a kernel for the first time may synchronise.
     torch.cuda.synchronize()
@@ -66,7 +69,7 @@ def test_runs_on_the_current_stream_without_synchronising(device):
             tensor.copy_(source[name])
         results = late.run()
     torch.cuda.synchronize()
-    assert_accurate(results, exact(PACKED), PACKED.limits)
+    assert_accurate(results, exact(case), case.limits)
 
 
 def capture(call):
@@ -79,10 +82,11 @@ def capture(call):
 
 @pytest.mark.paths(*CUDA_PATHS)
 @pytest.mark.parametrize("offsets", [(0, 150, 150, 150, 150), (3, 4, 69, 133, 140)], ids=str)
-def test_a_graph_replays_with_new_lengths_and_values(offsets, device):
-    call = make_call(PACKED).to(device).map(torch.zeros_like)
+@each_case(*as_ops(PACKED), replace(PACKED, reverse=True))
+def test_a_graph_replays_with_new_lengths_and_values(case, offsets, device):
+    call = make_call(case).to(device).map(torch.zeros_like)
     graph, results = capture(call)
-    case = replace(PACKED, offsets=offsets)
+    case = replace(case, offsets=offsets)
     for name, tensor in make_call(case).tensors.items():
         call[name].copy_(tensor)
     graph.replay()
@@ -90,15 +94,15 @@ def test_a_graph_replays_with_new_lengths_and_values(offsets, device):
 
 
 @pytest.mark.paths("cuda-auto")
-def test_a_graph_replays_decoding_steps(device):
-    case = Case(batch=4, tokens=6, backward=False, **FUSED)
+@each_rule
+def test_a_graph_replays_decoding_steps(op, device):
+    case = Case(op=op, batch=4, tokens=6, backward=False, **FUSED)
     whole = make_call(case).to(device)
-    per_token = ["q", "k", "v", "g", "beta"]
-    step = whole.map(lambda x: x[:, :1].clone(), per_token)
+    step = whole.map(lambda x: x[:, :1].clone(), whole.inputs)
     graph, results = capture(step)
     outputs = []
     for token in range(case.tokens):
-        for name in per_token:
+        for name in whole.inputs:
             step[name].copy_(whole[name][:, token : token + 1])
         graph.replay()
         step["initial_state"].copy_(results["state"])
@@ -107,7 +111,8 @@ def test_a_graph_replays_decoding_steps(device):
 
 
 @pytest.mark.paths("cuda-auto")
-def test_runs_on_a_gpu_that_is_not_current(device):
+@each_rule
+def test_runs_on_a_gpu_that_is_not_current(op, device):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    check(PACKED, f"{device}:1")
+    check(PACKED.of(op), f"{device}:1")

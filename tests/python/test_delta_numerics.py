@@ -1,4 +1,4 @@
-"""KDA on the values that break chunkwise algorithms."""
+"""The delta rules on the values that break chunkwise algorithms."""
 
 import math
 from dataclasses import replace
@@ -6,21 +6,37 @@ from dataclasses import replace
 import pytest
 import torch
 from harness.accuracy import assert_accurate
-from harness.cases import BF16, FP16, FP32, FUSED, Case, check, exact, make_call
+from harness.calls import ARGUMENTS
+from harness.cases import (
+    BF16,
+    FP16,
+    FP32,
+    FUSED,
+    KEY_RATE,
+    RULES,
+    Case,
+    as_ops,
+    check,
+    each_beta_op,
+    each_case,
+    each_rule,
+    exact,
+    make_call,
+)
 from harness.draws import DECAYS
 
 DTYPES = (BF16, FP32)
 MIXTURES = ("channels", "heads", "time", "everything", "spikes", "resets", "ramp")
+ALIKE = ("identical", "alternating", "nearly-parallel", "low-rank")
 
 
-@pytest.mark.parametrize("case", [Case(d, decay=decay) for d in DTYPES for decay in DECAYS], ids=str)
+@each_case(*as_ops(*(Case(d, decay=decay) for d in DTYPES for decay in DECAYS)))
 def test_constant_decay(case, device):
     check(case, device)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
+@each_case(
+    *as_ops(
         *(Case(d, decay=decay, tokens=140) for d in DTYPES for decay in MIXTURES if decay != "heads"),
         *(Case(d, decay="heads", heads=len(DECAYS), key_dim=32, value_dim=16) for d in DTYPES),
         *(Case(FP16, decay=decay) for decay in (0.0, -1.0, -5.0, "everything", "ramp")),
@@ -28,35 +44,93 @@ def test_constant_decay(case, device):
         Case(decay="everything", key_dim=128, value_dim=128),
         Case(decay="resets", key_dim=128, value_dim=128),
         Case(decay="channels", key_dim=256, value_dim=32),
-    ],
-    ids=str,
+    ),
+    Case(op="dplr", g_dtype=BF16, decay="everything", value_dim=64),
+    Case(**KEY_RATE, decay="everything", value_dim=64),
 )
 def test_mixed_decay(case, device):
     check(case, device)
 
 
+@each_case(
+    *(
+        Case(dtype, "dplr", low_rank="unrelated", decay=decay)
+        for dtype in DTYPES
+        for decay in (0.0, -6.0, -math.inf, "ordinary", "logsigmoid", *MIXTURES)
+    ),
+    Case(FP16, "dplr", low_rank="unrelated", decay="everything", key_dim=128, value_dim=128),
+    Case(BF16, "dplr", low_rank="unrelated", decay="ramp", key_dim=256, value_dim=72),
+    Case(BF16, "dplr", low_rank="unrelated", decay="slow", tokens=600, heads=1),
+)
+def test_unrelated_a_and_b(case, device):
+    check(case, device)
+
+
+@pytest.mark.parametrize("decay", [-3.0, -6.0, -20.0, -math.inf, "everything"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
+def test_dplr_carries_a_state_through_a_and_b_under_any_decay(dtype, decay, device):
+    """a reads the previous token's write undecayed, so a relay of such reads outlives the steepest gate."""
+    case = Case(dtype, "dplr", decay=decay, tokens=70)
+    call = make_call(case)
+    call = call.with_tensors(b=-0.9 * call["a"].roll(-1, dims=1))
+    assert_accurate(call.to(device).run(), call.exact(), case.limits)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=["bf16", "fp16", "fp32"])
-def test_slow_decay_with_small_beta(dtype, device):
-    check(Case(dtype, decay="slow", beta="small", tokens=600, heads=1, key_dim=128, value_dim=64), device)
+@each_rule
+def test_slow_decay_with_small_beta(op, dtype, device):
+    check(Case(dtype, op, decay="slow", beta="small", tokens=600, heads=1, key_dim=128, value_dim=64), device)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
-def test_no_drift_over_65536_tokens_without_decay(dtype, device):
-    case = Case(dtype, decay=0.0, beta="small", tokens=65536, heads=1, key_dim=32, value_dim=8)
+@each_rule
+def test_no_drift_over_65536_tokens_without_decay(op, dtype, device):
+    case = Case(dtype, op, decay=0.0, beta="small", tokens=65536, heads=1, key_dim=32, value_dim=8)
     check(replace(case, backward=False), device)
 
 
-@pytest.mark.parametrize("keys", ["identical", "alternating", "nearly-parallel", "low-rank"])
+@pytest.mark.parametrize("keys", ALIKE)
 @pytest.mark.parametrize("beta_activation", ["sigmoid", "double_sigmoid"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
-def test_alike_keys_with_beta_near_its_maximum(dtype, beta_activation, keys, device):
-    case = Case(dtype, keys=keys, decay="slow", beta="near-max", l2norm=True, tokens=140)
-    check(replace(case, beta_activation=beta_activation), device)
+@each_rule
+def test_alike_keys_with_beta_near_its_maximum(op, dtype, beta_activation, keys, device):
+    case = Case(dtype, op, keys=keys, decay="slow", beta="near-max", l2norm=True, tokens=140)
+    check(replace(case, beta_activation=beta_activation, low_rank="kda"), device)
+
+
+@pytest.mark.parametrize("keys", ALIKE)
+@each_case(
+    *(Case(dtype, "dplr", decay=decay) for dtype in DTYPES for decay in ("slow", 0.0)),
+    *(Case(dtype, "rwkv7", g_dtype=dtype, value_dim=64) for dtype in DTYPES),
+    Case(FP16, **KEY_RATE, value_dim=64),
+    Case(BF16, **KEY_RATE, decay="slow"),
+)
+def test_alike_keys_with_a_rate_near_1(case, keys, device):
+    check(replace(case, keys=keys, beta="near-max", tokens=140), device)
 
 
 @pytest.mark.parametrize(
-    "case",
+    ("keys", "beta"),
     [
+        ("nearly-parallel", "near-max-in-some-heads"),
+        ("nearly-parallel", "near-max-by-turns"),
+        ("alike-in-one-head", "near-max"),
+        ("alike-at-times", "near-max-in-some-heads"),
+    ],
+)
+@each_case(
+    Case(BF16, "gated_delta", group=2, key_dim=128, value_dim=128),
+    Case(FP16, "gated_delta", group=3, key_dim=64, value_dim=136),
+    Case(BF16, "gated_delta", group=8, key_dim=256, value_dim=16),
+    Case(BF16, "kda", group=2),
+)
+def test_alike_keys_in_part_of_a_group(case, keys, beta, device):
+    case = replace(case, keys=keys, beta=beta, decay="slow", beta_activation="double_sigmoid", l2norm=True)
+    check(case, device)
+
+
+@each_case(
+    *as_ops(
         Case(keys="nearly-parallel", beta="near-max", key_dim=128, value_dim=128, **FUSED),
         Case(keys="nearly-parallel", beta="near-max", decay="channels"),
         Case(FP16, keys="nearly-parallel", beta="near-max", decay=0.0),
@@ -64,8 +138,7 @@ def test_alike_keys_with_beta_near_its_maximum(dtype, beta_activation, keys, dev
         Case(keys="identical", beta="near-max", decay="resets", key_dim=200, value_dim=150, heads=1),
         Case(FP16, keys="low-rank", beta="near-max", offsets=(1, 30, 83), group=2, recompute=True, **FUSED),
         Case(keys="alike-at-times", beta="near-max", decay="slow", tokens=200, value_dim=128),
-    ],
-    ids=str,
+    ),
 )
 def test_alike_keys_under_other_decays(case, device):
     check(case, device)
@@ -74,9 +147,10 @@ def test_alike_keys_under_other_decays(case, device):
 @pytest.mark.parametrize("steepness", [0.0, 4.0], ids=["ordinary", "steep"])
 @pytest.mark.parametrize("gate", ["softplus", "bounded"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
-def test_gate_gradients_are_accurate_in_each_head(dtype, gate, steepness, device):
+@each_beta_op
+def test_gate_gradients_are_accurate_in_each_head(op, dtype, gate, steepness, device):
     # Long enough that no head's dA_log is much smaller than the terms it sums; see output_gradient.
-    case = Case(dtype, heads=4, tokens=560, key_dim=32, value_dim=32, **FUSED | {"gate": gate})
+    case = Case(dtype, op, heads=4, tokens=560, key_dim=32, value_dim=32, **FUSED | {"gate": gate})
     call = make_call(case).map(lambda bias: bias + steepness, ["dt_bias"])
     call = call.with_tensors(A_log=torch.tensor([1.0, 3.0, 8.0, 16.0]).log())
 
@@ -94,8 +168,9 @@ def test_gate_gradients_are_accurate_in_each_head(dtype, gate, steepness, device
 @pytest.mark.parametrize("a_log", [0.0, 40.0, 100.0])  # exp(100) overflows fp32
 @pytest.mark.parametrize("gate", ["softplus", "bounded"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
-def test_gate_tails(dtype, gate, a_log, device):
-    case = Case(dtype, gate=gate, tokens=70, key_dim=32, value_dim=32)
+@each_beta_op
+def test_gate_tails(op, dtype, gate, a_log, device):
+    case = Case(dtype, op, gate=gate, tokens=70, key_dim=32, value_dim=32)
     call = make_call(case)
     tails = torch.tensor([-3e4, -300.0, 100.0, 3e4])[torch.bucketize(call["g"].float(), torch.arange(3.0))]
     call = call.with_tensors(g=tails.to(dtype), A_log=torch.full_like(call["A_log"], a_log))
@@ -104,16 +179,18 @@ def test_gate_tails(dtype, gate, a_log, device):
 
 @pytest.mark.parametrize("logit", [-18.0, 18.0])
 @pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
-def test_a_saturated_bounded_gate_keeps_its_small_gradient(dtype, logit, device):
-    case = Case(dtype, gate="bounded")
+@each_beta_op
+def test_a_saturated_bounded_gate_keeps_its_small_gradient(op, dtype, logit, device):
+    case = Case(dtype, op, gate="bounded")
     call = make_call(case).map(torch.zeros_like, ["A_log", "dt_bias"]).map(lambda g: g + logit, ["g"])
     # Alone, so that the floor of 1% of dv does not hide it.
     assert_accurate({"dg": call.to(device).run()["dg"]}, {"dg": call.exact()["dg"]}, case.limits)
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "double_sigmoid"])
-def test_beta_tails(activation, device):
-    case = Case(beta_activation=activation)
+@each_beta_op
+def test_beta_tails(op, activation, device):
+    case = Case(op=op, beta_activation=activation)
     call = make_call(case)
     beta = call["beta"].clone()
     beta[:, 0::5], beta[:, 1::5], beta[:, 2::10] = -200, 200, -math.inf
@@ -122,7 +199,7 @@ def test_beta_tails(activation, device):
 
 
 @pytest.mark.parametrize(("values", "loss"), [(-20, 0), (10, 0), (0, -20), (0, 10), (-20, -20), (10, 10)])
-@pytest.mark.parametrize("case", [Case(BF16, **FUSED), Case(FP32, **FUSED)], ids=str)
+@each_case(*as_ops(Case(BF16, **FUSED), Case(FP32, **FUSED)))
 def test_results_scale_with_v_and_with_the_loss(case, values, loss, device):
     call = make_call(case).to(device)
     call = call.map(lambda x: x * 2.0**values, ["v", "initial_state"])
@@ -135,8 +212,9 @@ def test_results_scale_with_v_and_with_the_loss(case, values, loss, device):
 
 
 @pytest.mark.parametrize("exponent", [-20, 20])
-def test_results_scale_with_q(exponent, device):
-    case = Case(decay="ramp")
+@each_rule
+def test_results_scale_with_q(op, exponent, device):
+    case = Case(op=op, decay="ramp")
     call = make_call(case).to(device)
     call = call.with_tensors(q=call["q"] * 2.0**exponent, grad_o=call["grad_o"] / 2.0**exponent)
     results = call.run()
@@ -144,17 +222,33 @@ def test_results_scale_with_q(exponent, device):
     assert_accurate(results, exact(case), case.limits)
 
 
+@pytest.mark.parametrize("exponent", [-20, 20])
+@pytest.mark.parametrize("pair", [("a", "b"), ("k", "v")], ids="-".join)
+@each_case(
+    Case(op="dplr", decay="ramp"),
+    Case(op="dplr", decay="slow", keys="nearly-parallel", beta="near-max"),
+)
+def test_only_the_products_of_a_and_b_and_of_k_and_v_count(case, pair, exponent, device):
+    factors = dict(zip(pair, (2.0**exponent, 2.0**-exponent), strict=True))
+    call = make_call(case).to(device)
+    results = call.with_tensors(**{name: call[name] * factor for name, factor in factors.items()}).run()
+    results |= {f"d{name}": results[f"d{name}"] * factor for name, factor in factors.items()}
+    assert_accurate(results, exact(case), case.limits)
+
+
 @pytest.mark.parametrize("exponent", [-12, 12])  # The norm's epsilon dominates; the squares overflow fp16.
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=["bf16", "fp32"])
-def test_l2norm_of_tiny_and_huge_vectors(dtype, exponent, device):
-    case = Case(dtype, l2norm=True)
+@each_beta_op
+def test_l2norm_of_tiny_and_huge_vectors(op, dtype, exponent, device):
+    case = Case(dtype, op, l2norm=True)
     call = make_call(case).map(lambda x: x * 2.0**exponent, ["q", "k"])
     assert_accurate(call.to(device).run(), call.exact(), case.limits)
 
 
-@pytest.mark.parametrize("name", ["q", "k", "v", "beta"])
-@pytest.mark.parametrize("case", [Case(BF16, l2norm=True), Case(FP32, l2norm=True)], ids=str)
-def test_zero_vectors(case, name, device):
+@pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
+@pytest.mark.parametrize(("op", "name"), [(op, x) for op in RULES for x in ARGUMENTS[op] if x != "g"])
+def test_zero_vectors(op, name, dtype, device):
+    case = Case(dtype, op, l2norm=True)
     rows = torch.tensor([0, 5, 6, *range(16, 32), 82])
     call = make_call(case).map(lambda x: x.index_fill(1, rows, 0), [name])
     assert_accurate(call.to(device).run(), call.exact(), case.limits)

@@ -1,17 +1,31 @@
-"""KDA with any strides, beside dead memory, and at the limits of offsets and grids."""
+"""The delta rules with any strides, beside dead memory, and at the limits of offsets and grids."""
 
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from harness.accuracy import assert_accurate, assert_same_bits
-from harness.calls import SEQUENCE_INPUTS
-from harness.cases import BF16, FP32, FUSED, Case, check, exact, make_call
+from harness.calls import ARGUMENTS
+from harness.cases import (
+    BETA_OPS,
+    BF16,
+    FP32,
+    FUSED,
+    KEY_RATE,
+    RULES,
+    Case,
+    as_ops,
+    check,
+    each_case,
+    each_rule,
+    exact,
+    make_call,
+)
 from harness.layouts import LAYOUTS, embed, whole_buffer
 from harness.paths import DEFAULT_PATHS
 
-PER_TOKEN = (*SEQUENCE_INPUTS, "grad_o")
 CASES = [
     Case(BF16, batch=2, value_dim=64, **FUSED),
     Case(BF16, batch=2, key_dim=50, value_dim=60, group=2),
@@ -21,28 +35,34 @@ CASES = [
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("case", CASES, ids=str)
+@each_case(*as_ops(*CASES), replace(CASES[0], reverse=True, **KEY_RATE))
 def test_layouts(case, layout, device):
     check(case, device, lambda call: call.map(LAYOUTS[layout]))
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@each_case(*as_ops(*CASES, *(replace(case, reverse=True) for case in CASES[:3])))
 def test_each_tensor_in_a_layout_of_its_own(case, device):
     layouts = itertools.cycle(reversed(LAYOUTS.values()))
     check(case, device, lambda call: call.map(lambda x: next(layouts)(x)))
 
 
-@pytest.mark.parametrize("name", [*PER_TOKEN, "initial_state", "grad_state", "dt_bias"])
-def test_one_misaligned_tensor_among_aligned_ones(name, device):
-    check(CASES[0], device, lambda call: call.map(LAYOUTS["odd-offset"], [name]))
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        *((op, name) for op in RULES for name in (*ARGUMENTS[op], "grad_o", "initial_state", "grad_state")),
+        *((op, "dt_bias") for op in BETA_OPS),
+    ],
+)
+def test_one_misaligned_tensor_among_aligned_ones(op, name, device):
+    check(CASES[0].of(op), device, lambda call: call.map(LAYOUTS["odd-offset"], [name]))
 
 
-@pytest.mark.parametrize("case", CASES[:3], ids=str)
+@each_case(*as_ops(*CASES[:3]))
 def test_zero_strides(case, device):
     def broadcast(call):
         call = call.map(lambda x: x[:1].expand_as(x), ["k", "initial_state"])
-        call = call.map(lambda x: x[:, :1].expand_as(x), ["beta"])
-        call = call.map(lambda x: x[..., :1].expand_as(x), ["g"])  # one decay a head
+        call = call.map(lambda x: x[:, :1].expand_as(x), ["beta", "b"])
+        call = call.map(lambda x: x[..., :1].expand_as(x), ["g"])  # one decay a head, or a token
         # These are what the gradient of a sum looks like.
         return call.map(lambda x: x[:1, :1, :1, :1].expand_as(x), ["grad_o", "grad_state"])
 
@@ -51,13 +71,16 @@ def test_zero_strides(case, device):
 
 
 @pytest.mark.parametrize("pad", [3, 16])
-@pytest.mark.parametrize("case", CASES, ids=str)
+@each_case(*as_ops(*CASES, replace(CASES[0], reverse=True)))
 def test_dead_memory_changes_no_bit_and_no_input_is_written(case, pad, device):
     call = make_call(case).to(device)
     among_nan = call.map(partial(embed, pad=pad))
     before = among_nan.map(whole_buffer).map(torch.clone)
     assert_same_bits(among_nan.run(), call.map(partial(embed, pad=pad, dead=0.0)).run())
     assert_same_bits(among_nan.map(whole_buffer).tensors, before.tensors)
+
+
+SPREAD = Case(g_dtype=BF16, batch=3, heads=3, tokens=70, key_dim=32, value_dim=32)
 
 
 @pytest.fixture
@@ -68,8 +91,8 @@ def release_memory():
 
 
 @pytest.mark.usefixtures("release_memory")
-def test_offsets_past_32_bits(device):
-    case = Case(g_dtype=BF16, batch=3, heads=3, tokens=70, key_dim=32, value_dim=32)
+@each_case(*as_ops(SPREAD), replace(SPREAD, op="dplr", reverse=True))
+def test_offsets_past_32_bits(case, device):
     call = make_call(case).to(device)
     room = call["v"].numel()
     # Only the pages that the views cover are ever touched.
@@ -81,7 +104,7 @@ def test_offsets_past_32_bits(device):
         return tensor.new_empty(0).set_(storage, offset, tensor.shape, strides).copy_(tensor)
 
     for axis in range(3):
-        views = {name: spread(call[name], axis, slot * room) for slot, name in enumerate(PER_TOKEN)}
+        views = {name: spread(call[name], axis, slot * room) for slot, name in enumerate(call.per_token)}
         assert_accurate(call.with_tensors(**views).run(), exact(case), case.limits)
 
 
@@ -100,15 +123,17 @@ def repeated(tensors, count, token_axis, state_axis):
 @pytest.mark.paths(*DEFAULT_PATHS)
 @pytest.mark.parametrize(("count", "tokens"), [(65535, 1), (65536, 1), (65537, 1), (65537, 17)])
 @pytest.mark.parametrize("many", ["batch", "heads", "packed"])
-def test_more_sequences_or_heads_than_a_grid_axis_holds(many, count, tokens, device):
+@each_rule
+def test_more_sequences_or_heads_than_a_grid_axis_holds(op, many, count, tokens, device):
     shape = {"batch": 1, "heads": 31} if many == "heads" else {"batch": 31, "heads": 1}
-    case = Case(tokens=tokens, key_dim=16 if device == "cuda" else 4, value_dim=4, **shape)  # 16 is chunked
+    key_dim = 16 if device == "cuda" else 4  # 16 is chunked
+    case = Case(op=op, tokens=tokens, key_dim=key_dim, value_dim=4, **shape)
     axes = (2, 1) if many == "heads" else (0, 0)
     call = make_call(case).to(device)
     call = call.with_tensors(**repeated(call.tensors, count, *axes))
     expected = repeated({name: x.to(device) for name, x in exact(case).items()}, count, *axes)
     if many == "packed":
-        call = call.map(lambda x: x.flatten(0, 1)[None], PER_TOKEN)
+        call = call.map(lambda x: x.flatten(0, 1)[None], call.per_token)
         call = call.with_tensors(cu_seqlens=torch.arange(count + 1, device=device) * tokens)
     results = {name: x.reshape(expected[name].shape) for name, x in call.run().items()}
     assert_accurate(results, expected, case.limits)
@@ -116,10 +141,13 @@ def test_more_sequences_or_heads_than_a_grid_axis_holds(many, count, tokens, dev
 
 @pytest.mark.usefixtures("release_memory")
 @pytest.mark.paths("cuda-auto")
-def test_more_blocks_than_a_grid_axis_holds(device):
-    case = Case(tokens=65, heads=1, key_dim=16, value_dim=4, initial_state=False, final_state=False)
-    # A decay of -inf at the start of each repeat makes them independent.
-    call = make_call(case).map(lambda g: g.index_fill(1, torch.tensor([0]), -torch.inf), ["g"])
+@each_rule
+def test_more_blocks_than_a_grid_axis_holds(op, device):
+    case = Case(op=op, tokens=65, heads=1, key_dim=16, value_dim=4, initial_state=False, final_state=False)
+    # A decay of -inf at the start of each repeat makes them independent, if a and b are zero there.
+    first = torch.tensor([0])
+    call = make_call(case).map(lambda g: g.index_fill(1, first, -torch.inf), ["g"])
+    call = call.map(lambda x: x.index_fill(1, first, 0), ["a", "b"])
     tokens = 65 * 65537
     expected = repeated({name: x.to(device) for name, x in call.exact().items()}, tokens, 1, None)
     call = call.with_tensors(**repeated(call.to(device).tensors, tokens, 1, None))

@@ -1,38 +1,45 @@
 """Long sequences with few heads, which a GPU cuts into segments and chains."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from harness.accuracy import assert_same_bits
-from harness.cases import FP16, FUSED, Case, check, make_call
+from harness.cases import FP16, FUSED, KEY_RATE, Case, as_ops, check, each_case, each_rule, make_call
 
 pytestmark = pytest.mark.paths("cuda-auto", "cuda-portable")
 
 LONG = {"tokens": 2100, "heads": 1}
+# The state outlives many segments, so every link of the chain counts.
+LASTING = {"decay": "slow", "beta": "small", **LONG}
 PACKED = Case(tokens=6000, heads=1, key_dim=32, value_dim=16, decay="slow", offsets=(3, 4100, 4100, 5990))
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
+@each_case(
+    *as_ops(
         Case(key_dim=128, value_dim=128, **LONG, **FUSED),
-        # The state outlives many segments, so every link of the chain counts.
-        Case(key_dim=128, value_dim=128, decay="slow", beta="small", **LONG),
-        Case(FP16, key_dim=50, value_dim=70, decay=0.0, beta="small", layout="vk", batch=2, **LONG),
-        Case(key_dim=200, value_dim=24, decay="slow", beta="small", recompute=True, **LONG),
+        Case(key_dim=128, value_dim=128, **LASTING),
+        Case(FP16, key_dim=50, value_dim=70, layout="vk", batch=2, **LASTING | {"decay": 0.0}),
+        Case(key_dim=200, value_dim=24, recompute=True, **LASTING),
         Case(decay="resets", initial_state=False, final_state=False, group=2, **LONG),
         PACKED,
-    ],
-    ids=str,
+        replace(PACKED, beta="small", reverse=True),
+    ),
+    Case(op="gated_delta", key_dim=32, value_dim=136, group=3, **LASTING),
+    Case(op="dplr", key_dim=64, value_dim=24, low_rank="unrelated", decay="slow", **LONG),
+    Case(op="rwkv7", value_dim=64, **LONG),
+    Case(**KEY_RATE, value_dim=64, reverse=True, **LASTING),
 )
 def test_segments_chain_to_the_whole(case, device):
     check(case, device)
 
 
-def test_nan_stays_in_its_own_sequence(device):
+@each_rule
+def test_nan_stays_in_its_own_sequence(op, device):
     def last_sequence(results):
         return {name: x[2:] if name.endswith("state") else x[:, 4100:] for name, x in results.items()}
 
-    call = make_call(PACKED).to(device)
+    call = make_call(PACKED.of(op)).to(device)
     spoiled = call.map(lambda k: k.index_fill(1, torch.tensor([4099], device=device), torch.nan), ["k"]).run()
     assert spoiled["state"][0].isnan().all()
     assert_same_bits(last_sequence(spoiled), last_sequence(call.run()))
@@ -41,8 +48,9 @@ def test_nan_stays_in_its_own_sequence(device):
 @pytest.mark.parametrize(
     "offsets", [(0, 5000, 100, 6000), (-70, 10, 9000, 2**30), (6000, 0, 6000, 0)], ids=str
 )
-def test_bad_offsets_harm_nothing_else(offsets, device):
-    good = make_call(PACKED).to(device)
+@each_rule
+def test_bad_offsets_harm_nothing_else(op, offsets, device):
+    good = make_call(PACKED.of(op)).to(device)
     before = good.run()
     good.with_tensors(cu_seqlens=torch.tensor(offsets, device=device)).run()
     assert_same_bits(good.run(), before)
