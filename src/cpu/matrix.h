@@ -9,6 +9,7 @@
 #include "core/workspace.h"
 
 #define HW_INLINE inline __attribute__((always_inline))
+#define HW_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace headwater::cpu {
 

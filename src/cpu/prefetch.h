@@ -18,8 +18,8 @@ class Prefetcher {
 
   // Only a hint: scattered elements, and slices that the queue has no room for, are left to miss.
   HW_INLINE void add(const Slice& slice) {
-    if (slice.rows == 0 || slice.col_stride != 1 || slices_ == kCapacity) return;
-    queue_[slices_++] = slice;
+    if (slice.rows == 0 || (slice.col_stride != 1 && slice.cols > 1) || slices_ == kCapacity) return;
+    if (slice.cols > 1) queue_[slices_++] = slice;
     // A prefetch that misses the TLB holds up the pipeline. Touching every row now lets the page walks
     // overlap.
     for (int row = 0; row < slice.rows; ++row) __builtin_prefetch(slice.at(row, 0), 0, 2);
@@ -32,7 +32,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kCapacity = 10;
+  static constexpr int kCapacity = 14;
   static constexpr std::uintptr_t kLineBytes = 64;
 
   HW_INLINE bool start_row() {

@@ -38,6 +38,12 @@ HW_INLINE Vec from_bits(Bits x) { return __builtin_bit_cast(Vec, x); }
 
 HW_INLINE Vec splat(float x) { return x - Vec{}; }
 
+HW_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 // Not memcpy: GCC sends that through the stack, and after such a store reads every pointer and stride again.
 struct __attribute__((packed)) UnalignedVec {
   Vec value;
@@ -126,6 +132,13 @@ HW_INLINE float sum(Vec x) {
   float total = 0.0F;
   store_sums<1>(&total, &x);
   return total;
+}
+
+// `size` is a multiple of kLanes.
+HW_INLINE float dot(const float* x, const float* y, int size) {
+  Vec total{};
+  for (int col = 0; col < size; col += kLanes) total = fma(load(x + col), load(y + col), total);
+  return sum(total);
 }
 
 // Transposes the kSize x kSize units of rows[0], rows[kStep], rows[2 * kStep] and so on.

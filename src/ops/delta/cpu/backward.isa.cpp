@@ -1,186 +1,163 @@
-// The backward scan of one head. Each segment is replayed from its saved state, and then its chunks are
-// undone from last to first. In the symbols of chunk.h, with the scale folded into dO, and Y the gradient of
-// U:
+// The backward scan of a team. Each segment is replayed from its saved state, and then its chunks are undone
+// from last to first. In the symbols of chunk.h, with the scale folded into dO:
 //
-//   Y = Kw dS' + M^T dO - L^T dV      dV = beta Y      dbeta = rowsum(Y * R)
+//   dX = W dS' + M^T dO + L^T dP
 //
-//   [dQh; dKh] = [dO; -dV] S^T        dKw    = U dS'^T
-//   [dM;  dL ] = [dO; -dV] U^T        dgamma = rowsum(S * dS')
+//   DPLR:        dP = dU
+//   the others:  dP = -dV      dV = beta dU      dbeta = rowsum(dU * R)
 //
-//   dS = gamma dS' + [Qh; Kh]^T [dO; -dV]
+//   [dQh; dAh] = [dO; dP] S^T        dW     = X dS'^T
+//   [dM;  dL ] = [dO; dP] X^T        dgamma = rowsum(S * dS')
 //
-// What is left is elementwise in the key channels: see undo_decays().
+//   dS = gamma dS' + [Qh; Ah]^T [dO; dP]
+//
+// What is left depends on the kind of decay: see decays.h.
 #include "cpu/copy.h"
 #include "cpu/gemm.h"
 #include "ops/delta/cpu/chunk.h"
+#include "ops/delta/cpu/decays.h"
 #include "ops/delta/cpu/kernels.h"
 
 namespace headwater::delta::cpu::HW_ISA {
 namespace {
 
-// Back substitution for Y, from the Kw dS' that `dv` holds. Leaves dV there, and [dO; -dV] in `d_reads`.
-void substitute_back(const Head& head, const Chunk chunk, Matrix d_reads, Matrix dv, float* d_beta) {
+void read_output_gradient(const Head& head, const Span& span, const View& d_o, Matrix to) {
+  const int length = static_cast<int>(span.length);
+  const int values = head.values;
   const float scale = head.problem.scale;
-  Vec d_beta_lanes[kChunk] = {};
-  for (int col = 0; col < head.values; col += kLanes) {
-    Vec y[kChunk];
-    HW_UNROLL
-    for (int i = 0; i < kChunk; ++i) y[i] = load(dv[i] + col);
-    HW_UNROLL
-    for (int i = kChunk - 1; i >= 0; --i) {
-      const Vec d_o = scale * load(d_reads[i] + col);
-      y[i] = fma(chunk.pairs[i][i].qk, d_o, y[i]);
-      const Vec d_value = chunk.beta(0, i) * y[i];
-      HW_UNROLL
-      for (int j = 0; j < i; ++j) {
-        y[j] = fma(chunk.pairs[i][j].kk, -d_value, fma(chunk.pairs[i][j].qk, d_o, y[j]));
-      }
-      d_beta_lanes[i] = fma(y[i], load(chunk.v[i] + col), d_beta_lanes[i]);
-      store(d_reads[i] + col, d_o);
-      store(d_reads[kChunk + i] + col, -d_value);
-      store(dv[i] + col, d_value);
+  read(head.value_rows(d_o, span), to);
+  for (int row = 0; row < length; ++row) {
+    for (int col = 0; col < values; col += kLanes) store(to[row] + col, scale * load(to[row] + col));
+  }
+  clear(to.from(length), kChunk - length, values);
+}
+
+// Back substitution for dP, which gives dV and dbeta on the way.
+template <bool kDplr>
+void substitute_back(const Head& head, const Chunk chunk, Matrix d_state, const BackwardScratch& scratch) {
+  const int depth = head.problem.key_dim;
+  const Matrix d_o = scratch.d_reads;
+  const Matrix d_p = scratch.d_reads.from(kChunk);
+  const Matrix dv = scratch.dv;
+  Vec d_beta[kChunk] = {};
+  const auto from_du = [&](int row, int col, Vec du) HW_INLINE_LAMBDA {
+    if constexpr (kDplr) return du;
+    const Vec d_value = chunk.beta(0, row) * du;
+    d_beta[row] = fma(du, load(chunk.v[row] + col), d_beta[row]);
+    store(dv[row] + col, d_value);
+    return -d_value;
+  };
+
+  for (int col = 0; col < head.values; col += kTileCols) {
+    for (int row = kChunk - kTileRows; row >= 0; row -= kTileRows) {
+      head.upcoming.fetch(kLinesPerTile * (kDplr ? 2 : 1));
+      with_tile(row, col, head.values, [&](const auto zeros) HW_INLINE_LAMBDA {
+        auto du = zeros;
+        du.add(chunk.writers, d_state, 0, depth);
+        du.template add<Triangle::kUpper>(Transposed{chunk.pairs}, d_o, kChunk);
+        du.template solve<Triangle::kStrictlyUpper>(Transposed{chunk.pairs.from(kChunk)}, d_p, kChunk,
+                                                    from_du);
+        if constexpr (kDplr) {
+          auto d_value = zeros;
+          d_value.add(chunk.writers.from(kChunk), d_state, 0, depth);
+          d_value.template add<Triangle::kUpper>(Transposed{chunk.pairs.from(0, kChunk)}, d_o, kChunk);
+          d_value.template add<Triangle::kStrictlyUpper>(Transposed{chunk.pairs.from(kChunk, kChunk)}, d_p,
+                                                         kChunk);
+          d_value.finish([=](int i, int j, Vec x) { store(dv[i] + j, x); });
+        }
+      });
     }
   }
-  store_sums<kChunk>(d_beta, d_beta_lanes);
+  if constexpr (!kDplr) store_sums<kChunk>(scratch.d_beta[0], d_beta);
 }
 
 // Everything that sums over the value channels. Transposing the token matrices on the way in and out is less
 // work than transposing the two states.
-void contract_values(const Head& head, const Chunk& chunk, Matrix state, const BackwardScratch& scratch) {
+void contract_values(const Head& head, const Chunk& chunk, Matrix state, Matrix d_state,
+                     const BackwardScratch& scratch) {
   const int depth = head.problem.value_dim;
-  const Matrix u_by_value = scratch.by_value.from(0, 2 * kChunk);
+  const int written = written_rows(head.problem.rule);
+  const Matrix x_by_value = scratch.by_value.from(0, 2 * kChunk);
   transpose(scratch.d_reads, scratch.by_value, 2 * kChunk, head.values);
-  transpose(chunk.u, u_by_value, kChunk, head.values);
-  multiply({2 * kChunk, kChunk, depth}, scratch.d_reads, u_by_value, scratch.d_pairs, head.upcoming);
-  multiply({head.keys, kChunk, depth}, scratch.d_state, u_by_value, scratch.by_key.from(0, 2 * kChunk),
+  transpose(chunk.u, x_by_value, written, head.values);
+  multiply({2 * kChunk, written, depth}, scratch.d_reads, x_by_value, scratch.d_pairs, head.upcoming);
+  multiply({head.keys, written, depth}, d_state, x_by_value, scratch.by_key.from(0, 2 * kChunk),
            head.upcoming);
   multiply({head.keys, 2 * kChunk, depth}, state, scratch.by_value, scratch.by_key, head.upcoming);
-  transpose(scratch.by_key, scratch.d_decayed, head.keys, 3 * kChunk);
-
-  constexpr int kRows = 8;
-  for (int first = 0; first < head.keys; first += kRows) {
-    Vec dots[kRows] = {};
-    for (int col = 0; col < head.values; col += kLanes) {
-      HW_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        dots[i] = fma(load(state[first + i] + col), load(scratch.d_state[first + i] + col), dots[i]);
-      }
-    }
-    store_sums<kRows>(scratch.d_gamma[0] + first, dots);
-  }
+  transpose(scratch.by_key, scratch.d_decayed, head.keys, 2 * kChunk + written);
+  row_dots(state, d_state, head.keys, head.values, scratch.d_gamma[0]);
 }
 
-// dq, dk and dg for one vector of key channels, by running the products of decays in reverse.
-//
-// dg_i is the sum of exactly those terms that hold a_i as a factor. The usual suffix sum of q dq - k dk
-// reaches it by cancellation, and leaves only rounding noise under a steep decay.
-void undo_decays(const Chunk& chunk, const BackwardScratch& scratch, int col) {
-  const Matrix d_pairs = scratch.d_pairs;
-  const Matrix d_decayed = scratch.d_decayed.from(0, col);
-
-  Vec from_start[kChunk];    // a(start, i]
-  Vec keys[kChunk][kChunk];  // k_j a(j, i]
-  Vec d_keys[kChunk];        // the gradient of keys[i][j], as i comes down
-  HW_UNROLL
-  for (int i = 0; i < kChunk; ++i) {
-    const Vec a = load(chunk.decay[i] + col);
-    from_start[i] = i == 0 ? a : from_start[i - 1] * a;
-    HW_UNROLL
-    for (int j = 0; j < i; ++j) keys[i][j] = keys[i - 1][j] * a;
-    keys[i][i] = load(chunk.k[i] + col);
-    d_keys[i] = load(d_decayed[2 * kChunk + i]);
-  }
-
-  Vec through_state = from_start[kChunk - 1] * load(scratch.d_gamma[0] + col);
-  HW_UNROLL
-  for (int i = kChunk - 1; i >= 0; --i) {
-    const Vec a = load(chunk.decay[i] + col);
-    const Vec q = load(chunk.q[i] + col);
-    const Vec k = keys[i][i];
-    Vec dq = from_start[i] * load(d_decayed[i]);
-    Vec dk = from_start[i] * load(d_decayed[kChunk + i]);
-    through_state += fma(q, dq, k * dk);
-    Vec dg = through_state;
-    HW_UNROLL
-    for (int j = 0; j < i; ++j) {
-      const Vec dm = splat(d_pairs(i, j));
-      const Vec dl = splat(d_pairs(kChunk + i, j));
-      const Vec d_key = fma(dm, q, fma(dl, k, d_keys[j]));
-      dq = fma(dm, keys[i][j], dq);
-      dk = fma(dl, keys[i][j], dk);
-      dg = fma(d_key, keys[i][j], dg);
-      d_keys[j] = d_key * a;
-    }
-    store(scratch.dq[i] + col, fma(d_pairs(i, i), k, dq));
-    store(scratch.dk[i] + col, fma(d_pairs(i, i), q, dk + d_keys[i]));
-    store(scratch.dg[i] + col, dg);
-  }
+// Takes d_state from the end of the chunk to its start, and leaves the gradients of its tokens in `scratch`.
+void undo_chunk(const Head& head, const Chunk& chunk, Matrix state, Matrix d_state,
+                const BackwardScratch& scratch) {
+  const Rule rule = head.problem.rule;
+  (rule == Rule::kDplr ? substitute_back<true> : substitute_back<false>)(head, chunk, d_state, scratch);
+  contract_values(head, chunk, state, d_state, scratch);
+  advance(head, chunk, d_state, d_state, chunk.readers, scratch.d_reads, 2 * kChunk);
+  (rule == Rule::kGatedDelta ? undo_head_decay : undo_channel_decays)(head, chunk, scratch);
 }
 
-// Takes d_state from the end of the chunk to its start, and writes the gradients of its tokens.
-void undo_chunk(const Head& head, const Span& span, const Chunk& chunk, Matrix state,
-                const BackwardScratch& scratch, const Backward& gradients, HeadSums sums) {
-  const int length = static_cast<int>(span.length);
-  read(head.value_rows(gradients.d_o, span), scratch.d_reads);
-  clear(scratch.d_reads.from(length), kChunk - length, head.values);
-
-  float d_beta[kChunk];
-  multiply({kChunk, head.values, head.problem.key_dim}, chunk.writers, scratch.d_state, scratch.dv,
-           head.upcoming);
-  substitute_back(head, chunk, scratch.d_reads, scratch.dv, d_beta);
-  contract_values(head, chunk, state, scratch);
-  advance(head, chunk, scratch.d_state, scratch.d_state, chunk.readers, scratch.d_reads, 2 * kChunk);
-  for (int col = 0; col < head.keys; col += kLanes) undo_decays(chunk, scratch, col);
-  head.write_gradients(span, chunk, scratch, {d_beta, 0}, gradients, sums);
-}
-
-// Fills scratch.chunks and scratch.states for the `count` chunks of a segment.
-void replay(const Head& head, const Span& segment, int count, Matrix checkpoint, const View& d_o,
-            const BackwardScratch& scratch) {
+// Fills scratch.chunks and scratch.states for the `count` chunks of a segment. The first member of a team
+// leaves the keys there for the rest.
+void replay(const Head& head, bool first_member, const Span& segment, int count, Matrix checkpoint,
+            const View& d_o, const BackwardScratch& scratch) {
   const int keys = head.problem.key_dim;
   copy(checkpoint, scratch.states[0], keys, head.values);
   clear(scratch.states[0].from(keys), head.keys - keys, head.values);
   for (int i = 0; i < count; ++i) {
     const Chunk& chunk = scratch.chunks[i];
-    prepare(head, part(segment, i, kChunk), chunk);
+    if (first_member) prepare_keys(head, part(segment, i, kChunk), chunk);
+    prepare_values(head, part(segment, i, kChunk), chunk);
     head.upcoming.reset();
     if (i + 1 < count) {
-      head.prefetch_tokens(part(segment, i + 1, kChunk));
+      if (first_member) head.prefetch_keys(part(segment, i + 1, kChunk));
+      head.prefetch_values(part(segment, i + 1, kChunk));
     } else {
       head.upcoming.add(head.value_rows(d_o, part(segment, i, kChunk)));
     }
-    solve(head, chunk, scratch.states[i], scratch.d_reads);
-    if (i + 1 < count)
-      advance(head, chunk, scratch.states[i], scratch.states[i + 1], chunk.writers, chunk.u, kChunk);
+    solve(head, chunk, scratch.states[i], {});
+    if (i + 1 < count) {
+      advance(head, chunk, scratch.states[i], scratch.states[i + 1], chunk.writers, chunk.u,
+              written_rows(head.problem.rule));
+    }
+  }
+}
+
+void undo_segment(const Head& head, int member, std::int64_t index, const Backward& gradients,
+                  const BackwardScratch& scratch, HeadSums sums) {
+  const Checkpoints checkpoints{static_cast<float*>(const_cast<void*>(gradients.saved))};
+  const Span segment = part(head.tokens, index, kSegment);
+  const int count = ceil_div(static_cast<int>(segment.length), kChunk);
+  replay(head, member == 0, segment, count,
+         checkpoints.at(head.problem, head.team.sequence, head.index, index), gradients.d_o, scratch);
+  for (int i = count - 1; i >= 0; --i) {
+    const Span span = part(segment, i, kChunk);
+    head.upcoming.reset();
+    head.prefetch_gradients(span, gradients);
+    if (i > 0) {
+      head.upcoming.add(head.value_rows(gradients.d_o, part(segment, i - 1, kChunk)));
+    } else if (index > 0) {
+      const Span next = part(head.tokens, (index - 1) * kSegmentChunks, kChunk);
+      head.prefetch_keys(next);
+      head.prefetch_values(next);
+    }
+    read_output_gradient(head, span, gradients.d_o, scratch.d_reads);
+    undo_chunk(head, scratch.chunks[i], scratch.states[i], scratch.d_states[member], scratch);
+    head.write_gradients(span, scratch.chunks[i], scratch, gradients, sums);
   }
 }
 
 }  // namespace
 
-void backward_head(const Problem& problem, const Backward& gradients, std::int64_t sequence, int head_index,
-                   const BackwardScratch& scratch, HeadSums sums) {
-  const Head head(problem, sequence, head_index);
-  const Checkpoints checkpoints{static_cast<float*>(const_cast<void*>(gradients.saved))};
-  head.read_state(gradients.d_final_state, scratch.d_state);
-
+void backward_team(const Problem& problem, const Backward& gradients, const Team& team,
+                   const BackwardScratch& scratch, const HeadSums* sums) {
+  Head head(problem, team);
+  head.in_turns([&](int member) { head.read_state(gradients.d_final_state, scratch.d_states[member]); });
   for (auto index = ceil_div<std::int64_t>(head.tokens.length, kSegment) - 1; index >= 0; --index) {
-    const Span segment = part(head.tokens, index, kSegment);
-    const int count = ceil_div(static_cast<int>(segment.length), kChunk);
-    replay(head, segment, count, checkpoints.at(problem, sequence, head_index, index), gradients.d_o,
-           scratch);
-    for (int i = count - 1; i >= 0; --i) {
-      const Span span = part(segment, i, kChunk);
-      head.upcoming.reset();
-      head.prefetch_gradients(span, gradients);
-      if (i > 0) {
-        head.upcoming.add(head.value_rows(gradients.d_o, part(segment, i - 1, kChunk)));
-      } else if (index > 0) {
-        head.prefetch_tokens(part(head.tokens, (index - 1) * kSegmentChunks, kChunk));
-      }
-      undo_chunk(head, span, scratch.chunks[i], scratch.states[i], scratch, gradients, sums);
-    }
+    head.in_turns([&](int member) { undo_segment(head, member, index, gradients, scratch, sums[member]); });
   }
-  head.write_state(scratch.d_state, gradients.d_initial_state);
+  head.in_turns([&](int member) { head.write_state(scratch.d_states[member], gradients.d_initial_state); });
 }
 
 void sum_group(const Problem& problem, const View& from, const View& to, const Span& tokens, int key_head) {

@@ -1,4 +1,4 @@
-// The forward scan of one head: chunk by chunk (chunk.h), or token by token (step.h) where too few are left.
+// The forward scan of a team: chunk by chunk (chunk.h), or token by token (step.h) where too few are left.
 #include "cpu/copy.h"
 #include "ops/delta/cpu/chunk.h"
 #include "ops/delta/cpu/kernels.h"
@@ -10,56 +10,69 @@ namespace {
 // Up to here, single steps are cheaper than one chunk that is mostly padding.
 constexpr int kMaxSteps = 4;
 
-void take_chunk(const Head& head, const Span& span, const ForwardScratch& scratch, bool with_output) {
-  const Chunk& chunk = scratch.chunk;
-  prepare(head, span, chunk);
-  (with_output ? solve_with_output : solve)(head, chunk, scratch.state, scratch.reads);
-  advance(head, chunk, scratch.state, scratch.state, chunk.writers, chunk.u, static_cast<int>(span.length));
-}
-
-void scan(const Head& head, const Forward& results, const ForwardScratch& scratch) {
+// The first member of a team leaves the keys in scratch for the rest.
+void take_chunk(const Head& head, int member, std::int64_t index, const Forward& results,
+                const ForwardScratch& scratch) {
   const Problem& problem = head.problem;
+  const Chunk& chunk = scratch.chunk;
+  const Matrix state = scratch.states[member];
   const Checkpoints checkpoints{static_cast<float*>(results.saved)};
-  head.read_state(problem.initial_state, scratch.state);
-
-  for (std::int64_t index = 0; index * kChunk < head.tokens.length; ++index) {
-    if (checkpoints.data != nullptr && index % kSegmentChunks == 0) {
-      const Matrix saved = checkpoints.at(problem, head.sequence, head.index, index / kSegmentChunks);
-      copy(scratch.state, saved, problem.key_dim, head.values);
-    }
-    const Span span = part(head.tokens, index, kChunk);
-    head.upcoming.reset();
-    head.prefetch_tokens(part(head.tokens, index + 1, kChunk));
-    if (results.o) head.upcoming.add(head.value_rows(results.o, span));
-
-    if (span.length <= kMaxSteps) {
-      take_steps(head, span, scratch.state, scratch.state, scratch);
-    } else {
-      take_chunk(head, span, scratch, static_cast<bool>(results.o));
-    }
-    if (results.o) write(scratch.reads, head.value_rows(results.o, span));
+  if (checkpoints.data != nullptr && index % kSegmentChunks == 0) {
+    const Matrix saved = checkpoints.at(problem, head.team.sequence, head.index, index / kSegmentChunks);
+    copy(state, saved, problem.key_dim, head.values);
   }
-  head.write_state(scratch.state, results.final_state);
+
+  const Span span = part(head.tokens, index, kChunk);
+  const Span next = part(head.tokens, index + 1, kChunk);
+  head.upcoming.reset();
+  if (member == 0) head.prefetch_keys(next);
+  head.prefetch_values(next);
+  if (results.o) head.upcoming.add(head.value_rows(results.o, span));
+
+  if (span.length <= kMaxSteps) {
+    if (member == 0) head.read_keys(span, chunk);
+    take_steps(head, span, state, state, scratch);
+  } else {
+    if (member == 0) prepare_keys(head, span, chunk);
+    prepare_values(head, span, chunk);
+    solve(head, chunk, state, results.o ? scratch.o : Matrix{});
+    const int padding = kChunk - static_cast<int>(span.length);
+    advance(head, chunk, state, state, chunk.writers, chunk.u, written_rows(problem.rule) - padding);
+  }
+  if (results.o) write(scratch.o, head.value_rows(results.o, span));
 }
 
-// Copying the state to scratch and back would cost as much as a decoding step. Returns false, having done
-// nothing, unless this is a short call whose states can be used where they lie.
-bool decode_in_place(const Head& head, const Forward& results, const ForwardScratch& scratch) {
-  if (head.tokens.length == 0 || head.tokens.length > kMaxSteps || results.saved != nullptr) return false;
-  const Matrix from = head.borrow_state(head.problem.initial_state);
-  const Matrix to = head.borrow_state(results.final_state);
-  if (from.data == nullptr || to.data == nullptr) return false;
-  take_steps(head, head.tokens, from, to, scratch);
-  if (results.o) write(scratch.reads, head.value_rows(results.o, head.tokens));
-  return true;
+void scan(Head& head, const Forward& results, const ForwardScratch& scratch) {
+  head.in_turns([&](int member) { head.read_state(head.problem.initial_state, scratch.states[member]); });
+  for (std::int64_t index = 0; index * kChunk < head.tokens.length; ++index) {
+    head.in_turns([&](int member) { take_chunk(head, member, index, results, scratch); });
+  }
+  head.in_turns([&](int member) { head.write_state(scratch.states[member], results.final_state); });
+}
+
+// Copying the state to scratch and back would cost as much as a decoding step. So a short call uses its
+// states where they lie, if it can.
+bool decodes_in_place(const Head& head, const Forward& results) {
+  return head.tokens.length > 0 && head.tokens.length <= kMaxSteps && results.saved == nullptr &&
+         head.borrow_state(head.problem.initial_state).data != nullptr &&
+         head.borrow_state(results.final_state).data != nullptr;
+}
+
+void decode_in_place(Head& head, const Forward& results, const ForwardScratch& scratch) {
+  head.read_keys(head.tokens, scratch.chunk);
+  head.in_turns([&](int /*member*/) {
+    take_steps(head, head.tokens, head.borrow_state(head.problem.initial_state),
+               head.borrow_state(results.final_state), scratch);
+    if (results.o) write(scratch.o, head.value_rows(results.o, head.tokens));
+  });
 }
 
 }  // namespace
 
-void forward_head(const Problem& problem, const Forward& results, std::int64_t sequence, int head_index,
+void forward_team(const Problem& problem, const Forward& results, const Team& team,
                   const ForwardScratch& scratch) {
-  const Head head(problem, sequence, head_index);
-  if (!decode_in_place(head, results, scratch)) scan(head, results, scratch);
+  Head head(problem, team);
+  (decodes_in_place(head, results) ? decode_in_place : scan)(head, results, scratch);
 }
 
 }  // namespace headwater::delta::cpu::HW_ISA

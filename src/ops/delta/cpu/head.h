@@ -14,7 +14,17 @@ using namespace headwater::cpu;
 using namespace headwater::cpu::HW_ISA;
 
 struct Head {
-  Head(const Problem& call, std::int64_t sequence_index, int value_head);
+  Head(const Problem& call, const Team& members);
+
+  // Becomes each member of the team in order, and calls body(member).
+  template <typename Body>
+  void in_turns(Body body) {
+    for (int member = 0; member < team.size; ++member) {
+      become(team.first + member);
+      body(member);
+    }
+  }
+  void become(int value_head);
 
   Slice key_rows(const View& view, const Span& span) const {
     return token_rows(view, span, index, problem.key_dim);
@@ -26,6 +36,9 @@ struct Head {
   Slice scalars(const View& view, const Span& span) const {
     return token_rows(view, span, index, 1).transposed();
   }
+  Slice gate_rows(const View& view, const Span& span) const {
+    return problem.rule == Rule::kGatedDelta ? scalars(view, span) : key_rows(view, span);
+  }
 
   // An absent state reads as zeros, and is not written.
   void read_state(const View& view, Matrix state) const;
@@ -34,20 +47,23 @@ struct Head {
   // The caller's own state, if it is laid out as the kernels need; or else a matrix with no data.
   Matrix borrow_state(const View& view) const;
 
-  // Fills the first span.length rows of q, k, v and beta, activated, and those of `decay` with the log
-  // decays.
-  void read_tokens(const Span& span, const Chunk& chunk) const;
+  // These fill the first span.length tokens, activated: the first what a team shares, and the second v, beta
+  // and, in `decay`, the log decays.
+  void read_keys(const Span& span, const Chunk& chunk) const;
+  void read_values(const Span& span, const Chunk& chunk) const;
 
-  // These queue the rows that read_tokens() and write_gradients() will touch.
-  void prefetch_tokens(const Span& span) const;
+  // These queue the rows that read_keys(), read_values() and write_gradients() will touch.
+  void prefetch_keys(const Span& span) const;
+  void prefetch_values(const Span& span) const;
   void prefetch_gradients(const Span& span, const Backward& gradients) const;
 
-  // The reverse of read_tokens(): takes gradients of the activated values, and overwrites them on the way.
-  void write_gradients(const Span& span, const Chunk& chunk, const BackwardScratch& scratch, Matrix d_beta,
+  // The reverse of reading: takes the gradients of the activated values from `scratch`, and overwrites them
+  // on the way.
+  void write_gradients(const Span& span, const Chunk& chunk, const BackwardScratch& scratch,
                        const Backward& gradients, HeadSums sums) const;
 
   const Problem& problem;
-  std::int64_t sequence;
+  Team team;
   int index;
   Span tokens;
   int keys, values;  // padded

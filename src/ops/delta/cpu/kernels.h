@@ -1,7 +1,5 @@
-// The delta rule's kernels. Each call takes one value head through one sequence.
+// The delta rule's kernels. Each call takes one team of value heads through one sequence.
 #pragma once
-
-#include <cstdint>
 
 #include "cpu/gate_sums.h"
 #include "cpu/isa.h"
@@ -12,12 +10,12 @@ namespace headwater::delta::cpu {
 
 HW_DECLARE_FOR_EACH_ISA(
     // Every result may be absent, o included.
-    void forward_head(const Problem& problem, const Forward& results, std::int64_t sequence, int head,
+    void forward_team(const Problem& problem, const Forward& results, const Team& team,
                       const ForwardScratch& scratch);
 
-    // Needs the saved states. dq and dk are indexed by value head.
-    void backward_head(const Problem& problem, const Backward& gradients, std::int64_t sequence, int head,
-                       const BackwardScratch& scratch, headwater::cpu::HeadSums sums);
+    // Needs the saved states. dq and dk are indexed by value head, and `sums` by member.
+    void backward_team(const Problem& problem, const Backward& gradients, const Team& team,
+                       const BackwardScratch& scratch, const headwater::cpu::HeadSums* sums);
 
     // Sums an fp32 gradient that is indexed by value head over the heads that share `key_head`.
     void sum_group(const Problem& problem, const View& from, const View& to, const Span& tokens,

@@ -1,5 +1,5 @@
-// Lays out the workspace and shares the delta rule among threads. A task is one value head of one sequence,
-// and nothing is summed across tasks in an order that the threads decide.
+// Lays out the workspace and shares the delta rule among threads. A task is one team of value heads
+// and one sequence, and nothing is summed across tasks in an order that the threads decide.
 #include "cpu/copy.h"
 #include "cpu/parallel.h"
 #include "ops/delta/cpu/kernels.h"
@@ -11,7 +11,9 @@ using headwater::cpu::clear_unused_rows;
 using headwater::cpu::GateSums;
 using headwater::cpu::parallel_for;
 
-std::int64_t task_count(const Problem& problem) { return problem.sequences.count * problem.value_heads; }
+std::int64_t task_count(const Problem& problem) {
+  return problem.sequences.count * problem.value_heads / team_size(problem);
+}
 
 bool grouped(const Problem& problem) { return problem.value_heads != problem.key_heads; }
 
@@ -33,12 +35,14 @@ struct Shares {
                                    headwater::cpu::max_workers(task_count(problem)))) {}
 };
 
-// Calls body(sequence, head, arena), where the arena holds the worker's share.
+// Calls body(team, arena), where the arena holds the worker's share.
 template <typename Body>
-void for_each_head(const Problem& problem, const Shares& shares, Body body) {
+void for_each_team(const Problem& problem, const Shares& shares, Body body) {
+  const int size = team_size(problem);
   parallel_for(task_count(problem), [&](std::int64_t task, int worker) {
     Arena arena(shares.base + worker * shares.bytes_each);
-    body(task / problem.value_heads, static_cast<int>(task % problem.value_heads), arena);
+    const std::int64_t first = task * size;
+    body(Team{first / problem.value_heads, static_cast<int>(first % problem.value_heads), size}, arena);
   });
 }
 
@@ -47,9 +51,9 @@ Shares take_forward_shares(Arena& arena, const Problem& problem) {
 }
 
 void scan(const Problem& problem, const Forward& results, const Shares& shares) {
-  auto* const kernel = HW_DISPATCH(forward_head);
-  for_each_head(problem, shares, [&](std::int64_t sequence, int head, Arena& arena) {
-    kernel(problem, results, sequence, head, take_forward_scratch(arena, problem));
+  auto* const kernel = HW_DISPATCH(forward_team);
+  for_each_team(problem, shares, [&](const Team& team, Arena& arena) {
+    kernel(problem, results, team, take_forward_scratch(arena, problem));
   });
 }
 
@@ -70,7 +74,7 @@ struct BackwardWorkspace {
 
   BackwardWorkspace(Arena& arena, const Problem& problem, bool has_saved)
       : shares(arena, problem, bytes_of(take_backward_scratch, problem)),
-        gate_sums(arena, problem.sequences.count, problem.value_heads, problem.key_dim),
+        gate_sums(arena, problem.sequences.count, problem.value_heads, problem.gate_dim()),
         dq(take_ungrouped(arena, problem)),
         dk(take_ungrouped(arena, problem)),
         checkpoints(has_saved ? Checkpoints{} : take_checkpoints(arena, problem)) {}
@@ -119,10 +123,11 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
     per_head.dk = workspace.dk;
   }
 
-  auto* const kernel = HW_DISPATCH(backward_head);
-  for_each_head(problem, workspace.shares, [&](std::int64_t sequence, int head, Arena& share) {
-    kernel(problem, per_head, sequence, head, take_backward_scratch(share, problem),
-           workspace.gate_sums.start(sequence, head));
+  auto* const kernel = HW_DISPATCH(backward_team);
+  for_each_team(problem, workspace.shares, [&](const Team& team, Arena& share) {
+    headwater::cpu::HeadSums sums[kMaxTeam];
+    for (int i = 0; i < team.size; ++i) sums[i] = workspace.gate_sums.start(team.sequence, team.first + i);
+    kernel(problem, per_head, team, take_backward_scratch(share, problem), sums);
   });
   if (grouped(problem)) sum_groups(problem, workspace, gradients);
   workspace.gate_sums.finish(gradients.d_gate);
@@ -130,8 +135,13 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
   clear_unused_rows(problem.sequences, gradients.dq, problem.key_heads, problem.key_dim);
   clear_unused_rows(problem.sequences, gradients.dk, problem.key_heads, problem.key_dim);
   clear_unused_rows(problem.sequences, gradients.dv, problem.value_heads, problem.value_dim);
-  clear_unused_rows(problem.sequences, gradients.dg, problem.value_heads, problem.key_dim);
-  clear_unused_rows(problem.sequences, gradients.dbeta, problem.value_heads, 1);
+  clear_unused_rows(problem.sequences, gradients.dg, problem.value_heads, problem.gate_dim());
+  if (problem.rule == Rule::kDplr) {
+    clear_unused_rows(problem.sequences, gradients.da, problem.key_heads, problem.key_dim);
+    clear_unused_rows(problem.sequences, gradients.db, problem.key_heads, problem.key_dim);
+  } else {
+    clear_unused_rows(problem.sequences, gradients.dbeta, problem.value_heads, 1);
+  }
 }
 
 }  // namespace headwater::delta::cpu

@@ -1,4 +1,4 @@
-// The memory that one worker uses for one head. Token matrices have kChunk rows unless stated; K and V are
+// The memory that one worker uses for one task. Token matrices have kChunk rows unless stated; K and V are
 // padded with zeros to whole vectors, and so is a short chunk to whole rows.
 #pragma once
 
@@ -21,45 +21,64 @@ inline constexpr int kChunk = 16;
 inline constexpr int kSegmentChunks = 8;
 inline constexpr int kSegment = kSegmentChunks * kChunk;
 
-// What token i sees of the key of token j <= i, decayed from j to i.
-struct Pair {
-  float qk;  // M_ij
-  float kk;  // L_ij
+// Value heads that share a key head, and go through a sequence in turns so that its work is done once.
+struct Team {
+  std::int64_t sequence;
+  int first, size;
+};
+
+inline constexpr int kMaxTeam = 4;
+
+int team_size(const Problem& problem);
+
+// The rows that a chunk adds to the state: DPLR's tokens write twice, and the others' once.
+HW_INLINE constexpr int written_rows(Rule rule) { return rule == Rule::kDplr ? 2 * kChunk : kChunk; }
+
+// A chunk's vectors in key space, or their gradients. They lie one below the other, so q is also [Q; A], and
+// b is also [B; K]. In the rules that have no a and b of their own, both are k.
+struct KeyRows {
+  Matrix q, a, b, k;
 };
 
 // All that is known about a chunk. chunk.h defines the symbols.
 struct Chunk {
-  Matrix q, k;     // after the L2 norm
-  Matrix decay;    // exp(g)
-  Matrix v;        // V, until solve() makes it the residual R
-  Matrix beta;     // a row per token if beta is per channel, or else one row with a lane per token
+  // The same for all of a team.
+  KeyRows keys;  // after the L2 norm
+  Matrix norms;  // the factors that normalised q and k: two rows with a lane per token
+  Matrix gram;   // the gated delta rule's [Q; K] K^T
+
+  Matrix decay;    // g, and then exp(g); the gated delta rule has one row with a lane per token
+  Matrix between;  // the gated delta rule's e(j, i], above a row of e(start, i]
   Matrix gamma;    // two rows that add up to the decay over the whole chunk
-  Matrix readers;  // [Qh; Kh]
-  Matrix writers;  // Kw
-  Matrix u;        // U
-  Matrix norms;    // the factors that normalised q and k: two rows with a lane per token
-  Pair (*pairs)[kChunk];
+  Matrix beta;     // a row per token if beta is per channel, or else one row with a lane per token
+  Matrix readers;  // [Qh; Ah]
+  Matrix writers;  // W
+  Matrix pairs;    // [M; L], with anything above the diagonals
+  Matrix u;        // X, which starts with U
+  Matrix v;        // V, right below U. If there is a beta, solve() makes it the residual R.
 };
 
 struct ForwardScratch {
   Chunk chunk;
-  Matrix state;
-  Matrix reads;  // [Qh; Kh] S
+  Matrix states[kMaxTeam];
+  Matrix o;
 };
 
 struct BackwardScratch {
   Chunk chunks[kSegmentChunks];
   Matrix states[kSegmentChunks];  // entering each chunk
-  Matrix d_state;
-  Matrix d_reads;    // [dO; -dV]
-  Matrix dv;         // Y, and then dV
-  Matrix by_value;   // [dO; -dV; U]^T
-  Matrix by_key;     // [dQh; dKh; dKw]^T
-  Matrix d_decayed;  // [dQh; dKh; dKw]
+  Matrix d_states[kMaxTeam];
+  Matrix d_reads;    // [dO; dP]
+  Matrix by_value;   // [dO; dP; X]^T
+  Matrix by_key;     // [dQh; dAh; dW]^T
+  Matrix d_decayed;  // [dQh; dAh; dW]
   Matrix d_pairs;    // [dM; dL]
   Matrix d_gamma;    // one row
-  Matrix dq, dk, dg;
-  Matrix raw_gate;
+  KeyRows d_keys;
+  Matrix dv;
+  Matrix dg;      // shaped as `decay`
+  Matrix d_beta;  // one row with a lane per token
+  Matrix raw;     // an input that is read again, as it was before its activation
 };
 
 // The states that enter each segment of each head.

@@ -6,83 +6,98 @@
 namespace headwater::delta::cpu::HW_ISA {
 namespace {
 
-// Puts a in `gamma`, and a q and a k in the first two rows of `readers`. Returns q . k.
-float decay_token(const Head& head, const Chunk chunk, int token) {
-  Vec q_dot_k{};
+// Puts e in `gamma`, and what q and a read the old state with in the first two rows of `readers`.
+void decay_token(const Head& head, const Chunk chunk, int token) {
+  const Rule rule = head.problem.rule;
+  SplitExp e = rule == Rule::kGatedDelta ? split_exp(splat(chunk.decay(0, token))) : SplitExp{};
   for (int col = 0; col < head.keys; col += kLanes) {
-    const SplitExp a = split_exp(load(chunk.decay[token] + col));
-    const Vec q = load(chunk.q[token] + col);
-    const Vec k = load(chunk.k[token] + col);
-    store(chunk.gamma[0] + col, a.whole);
-    store(chunk.gamma[1] + col, a.rest);
-    store(chunk.readers[0] + col, (a.whole + a.rest) * q);
-    store(chunk.readers[1] + col, (a.whole + a.rest) * k);
-    q_dot_k = fma(q, k, q_dot_k);
+    if (rule != Rule::kGatedDelta) e = split_exp(load(chunk.decay[token] + col));
+    const Vec a = load(chunk.keys.a[token] + col);
+    store(chunk.gamma[0] + col, e.whole);
+    store(chunk.gamma[1] + col, e.rest);
+    store(chunk.readers[0] + col, (e.whole + e.rest) * load(chunk.keys.q[token] + col));
+    store(chunk.readers[1] + col, rule == Rule::kDplr ? a : (e.whole + e.rest) * a);
   }
-  return sum(q_dot_k);
 }
 
 // The state comes from main memory, so it is read in the order in which it is stored.
-void read_pass(const Head& head, Matrix readers, Matrix state, float* by_q, float* by_k) {
+void read_pass(const Head& head, Matrix readers, Matrix state, float* by_q, float* by_a) {
   constexpr int kRows = 4;
   const int values = head.values;
   clear({by_q, 0}, 1, values);
-  clear({by_k, 0}, 1, values);
+  clear({by_a, 0}, 1, values);
   for (int first = 0; first < head.keys; first += kRows) {
     const int ahead = first + 2 * kRows < head.keys ? first + 2 * kRows : first;
     Vec q[kRows];
-    Vec k[kRows];
+    Vec a[kRows];
     HW_UNROLL
     for (int i = 0; i < kRows; ++i) {
       q[i] = splat(readers(0, first + i));
-      k[i] = splat(readers(1, first + i));
+      a[i] = splat(readers(1, first + i));
     }
     for (int col = 0; col < values; col += kLanes) {
       Vec q_sum = load(by_q + col);
-      Vec k_sum = load(by_k + col);
+      Vec a_sum = load(by_a + col);
       HW_UNROLL
       for (int i = 0; i < kRows; ++i) {
         __builtin_prefetch(state[ahead + i] + col);
         const Vec row = load(state[first + i] + col);
         q_sum = fma(q[i], row, q_sum);
-        k_sum = fma(k[i], row, k_sum);
+        a_sum = fma(a[i], row, a_sum);
       }
       store(by_q + col, q_sum);
-      store(by_k + col, k_sum);
+      store(by_a + col, a_sum);
     }
   }
 }
 
-void write_pass(const Head& head, Matrix gamma, const float* k, const float* u, Matrix from, Matrix to) {
+template <bool kDplr>
+void write_pass(const Head& head, const Chunk chunk, int token, Matrix from, Matrix to) {
   const int values = head.values;
+  const float* u = chunk.u[token];
+  const float* v = chunk.v[token];
   for (int row = 0; row < head.keys; ++row) {
-    const Vec whole = splat(gamma(0, row));
-    const Vec rest = splat(gamma(1, row));
-    const Vec key = splat(k[row]);
+    const Vec whole = splat(chunk.gamma(0, row));
+    const Vec rest = splat(chunk.gamma(1, row));
+    const Vec b = splat(chunk.keys.b(token, row));
+    const Vec k = splat(chunk.keys.k(token, row));
     for (int col = 0; col < values; col += kLanes) {
       const Vec old = load(from[row] + col);
-      store(to[row] + col, fma(whole, old, fma(rest, old, key * load(u + col))));
+      Vec update = b * load(u + col);
+      if constexpr (kDplr) update = fma(k, load(v + col), update);
+      store(to[row] + col, fma(whole, old, fma(rest, old, update)));
     }
   }
+}
+
+template <bool kDplr>
+void take_step(const Head& head, const Chunk& chunk, int token, Matrix from, Matrix to, float* o) {
+  float* u = chunk.u[token];
+  decay_token(head, chunk, token);
+  read_pass(head, chunk.readers, from, o, u);
+
+  const float q_dot_b = dot(chunk.keys.q[token], chunk.keys.b[token], head.keys);
+  const float q_dot_k = kDplr ? dot(chunk.keys.q[token], chunk.keys.k[token], head.keys) : 0.0F;
+  for (int col = 0; col < head.values; col += kLanes) {
+    const Vec v = load(chunk.v[token] + col);
+    Vec total = load(o + col);
+    if constexpr (kDplr) {
+      total = fma(q_dot_k, v, total);
+    } else {
+      store(u + col, load_beta(chunk, head.problem.beta_per_channel, token, col) * (v - load(u + col)));
+    }
+    store(o + col, head.problem.scale * fma(q_dot_b, load(u + col), total));
+  }
+  write_pass<kDplr>(head, chunk, token, from, to);
 }
 
 }  // namespace
 
 void take_steps(const Head& head, const Span& span, Matrix from, Matrix to, const ForwardScratch& scratch) {
-  const Chunk& chunk = scratch.chunk;
-  head.read_tokens(span, chunk);
+  const auto step = head.problem.rule == Rule::kDplr ? take_step<true> : take_step<false>;
+  head.read_values(span, scratch.chunk);
   for (int token = 0; token < span.length; ++token, from = to) {
-    float* o = scratch.reads[token];
-    float* u = chunk.u[token];
-    const float q_dot_k = decay_token(head, chunk, token);
-    read_pass(head, chunk.readers, from, o, u);
-    for (int col = 0; col < head.values; col += kLanes) {
-      const Vec beta = load_beta(chunk, head.problem.beta_per_channel, token, col);
-      const Vec update = beta * (load(chunk.v[token] + col) - load(u + col));
-      store(u + col, update);
-      store(o + col, head.problem.scale * fma(q_dot_k, update, load(o + col)));
-    }
-    write_pass(head, chunk.gamma, chunk.k[token], u, from, to);
+    step(head, scratch.chunk, token, from, to, scratch.o[token]);
   }
 }
 
