@@ -25,9 +25,11 @@ bool needs_fp32_copies(const Problem& p) { return p.qk_l2norm && p.q.dtype != DT
 Tape take_tape(Arena& arena, const Problem& p, const View& dq, const View& dk) {
   const std::int64_t tokens = p.sequences.batch * p.sequences.tokens;
   const std::int64_t rows = tokens * p.value_heads;
+  const int chunk = chunk_size(p.rule);
   const std::int64_t checkpoint_quads =
-      Checkpoints::slots(p.sequences) * p.value_heads * ceil_div(p.value_dim, kQuad) * p.key_dim;
-  const std::int64_t parts = p.gate.form == GateForm::kNone ? 0 : p.sequences.block_capacity(kChunk);
+      Checkpoints::slots(p.sequences, chunk) * p.value_heads * ceil_div(p.value_dim, kQuad) * p.key_dim;
+  const bool one_gate = p.rule == Rule::kGatedDelta;
+  const std::int64_t parts = one_gate ? tokens : p.sequences.block_capacity(chunk);
   const auto unrounded = [&](const View& result) {
     if (!needs_fp32_copies(p)) return result;
     const std::int64_t width = std::int64_t{p.key_heads} * p.key_dim;
@@ -35,14 +37,16 @@ Tape take_tape(Arena& arena, const Problem& p, const View& dq, const View& dk) {
                 DType::kFloat32,
                 {p.sequences.tokens * width, width, p.key_dim, 1}};
   };
-  return {.scalars = arena.take<TokenScalars>(rows),
+  return {.scalars = arena.take<TokenScalars>(p.rule == Rule::kDplr ? 0 : rows),
           .r = arena.take<float>(rows * p.value_dim),
           .du = arena.take<float>(rows * p.value_dim),
           .states = {arena.take<float4>(checkpoint_quads)},
           .d_states = {arena.take<float4>(checkpoint_quads)},
           .dq = unrounded(dq),
           .dk = unrounded(dk),
-          .gate_sums = GateSums::take(arena, parts, p.value_heads, p.key_dim)};
+          .dg_slices = arena.take<float>(one_gate ? rows * ceil_div(p.key_dim, kSliceKeys) : 0),
+          .gate_sums =
+              GateSums::take(arena, p.gate.form == GateForm::kNone ? 0 : parts, p.value_heads, p.gate_dim())};
 }
 
 struct Row {
@@ -76,6 +80,18 @@ HW_DEVICE void undo_norm(const Row& row, int dim, float factor, const View& x, c
   }
 }
 
+// Sums the gated delta rule's dg over the slices of keys, and takes it back through the gate.
+HW_DEVICE GateGradient finish_dg(const Problem& p, const Row& row, const Tape& tape, const View& dg) {
+  const int slices = ceil_div(p.key_dim, kSliceKeys);
+  const float* sums = tape.dg_slices + Tape::row(p, row.batch, row.token, row.head) * slices;
+  const float sum = sum_lanes(lane_id() < slices ? sums[lane_id()] : 0.0F);
+  const float raw = load_float(p.g, p.g.offset(row.batch, row.token, row.head));
+  const GateGradient gradient =
+      GateChannel::load(p.gate, row.head, 0).gradient(p.gate.form, p.gate.lower_bound, raw, sum);
+  if (lane_id() == 0) store_float(dg, dg.offset(row.batch, row.token, row.head), gradient.raw);
+  return gradient;
+}
+
 // A warp takes one token of one value head. The first head of each group also takes the group's q and k.
 __global__ void __launch_bounds__(kThreads)
     finish(const Problem p, const Backward gradients, const Tape tape) {
@@ -86,7 +102,18 @@ __global__ void __launch_bounds__(kThreads)
   const std::int64_t token = row / p.value_heads % sequences.tokens;
   if (batch >= sequences.batch) return;
   const Span covered = sequences.packed() ? sequences.covered() : sequences.span(0);
-  if (token < covered.begin || token >= covered.begin + covered.length) return;
+  const bool is_covered = token >= covered.begin && token < covered.begin + covered.length;
+
+  if (p.rule == Rule::kGatedDelta) {
+    // A token outside all sequences still writes its part of the sums.
+    const GateGradient share =
+        is_covered ? finish_dg(p, {batch, token, head}, tape, gradients.dg) : GateGradient{};
+    if (tape.gate_sums.parts > 0 && lane_id() == 0) {
+      tape.gate_sums.dt_bias[row] = share.raw;
+      tape.gate_sums.a_log[row] = share.a_log;
+    }
+  }
+  if (!is_covered) return;
 
   float d_beta = 0.0F;
   for (int value = lane_id(); value < p.value_dim; value += kWarpSize) {
@@ -119,9 +146,11 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
   record(problem, tape, stream);
   rewind(problem, gradients, tape, stream);
   differentiate(problem, gradients, tape, stream);
+  if (problem.rule == Rule::kDplr) return;
+
   const std::int64_t rows = problem.sequences.batch * problem.sequences.tokens * problem.value_heads;
   launch(finish,
-         {"the gradients of beta and the norm", ceil_div<std::int64_t>(rows, kWarps), kThreads, 0, stream},
+         {"the recurrence's last gradients", ceil_div<std::int64_t>(rows, kWarps), kThreads, 0, stream},
          problem, gradients, tape);
   finish_gate_gradients(tape.gate_sums, gradients.d_gate, stream);
 }

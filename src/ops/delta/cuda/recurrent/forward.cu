@@ -1,10 +1,10 @@
 // The recurrence, token by token:
 //
-//   Z = diag(exp g) S       r = v - Z^T k       u = beta r       S = Z + k u^T       o = Z^T q + (q . k) u
+//   KDA    Z = diag(exp g) S    r = v - Z^T k    u = beta r    S = Z + k u^T    o = Z^T q + (q . k) u
+//   DPLR   r = S^T a            S = diag(exp g) S + k v^T + b r^T               o = S^T q
 //
-// Taking o from Z lets one pass over the state feed both sums over keys. The state is read once and written
-// once, by the same thread, so it may be updated in place; for decoding, those two transfers are the whole
-// cost.
+// The state is read once and written once, by the same thread, so it may be updated in place; for decoding,
+// those two transfers are the whole cost.
 #include <cstdint>
 
 #include "ops/delta/cuda/paths.h"
@@ -19,8 +19,9 @@ struct Step {
   float o[kQuad];
 };
 
+// Taking o from Z lets one pass over the state feed both sums over keys.
 template <int kKeys>
-HW_DEVICE Step advance(State<kKeys>& s, const Token<kKeys>& token, const Place& place) {
+HW_DEVICE Step advance(State<kKeys>& s, const Token<Rule::kKda, kKeys>& token, const Place& place) {
   float z_k[kQuad] = {};
   float z_q[kQuad] = {};
 #pragma unroll
@@ -65,24 +66,61 @@ HW_DEVICE Step advance(State<kKeys>& s, const Token<kKeys>& token, const Place& 
   return step;
 }
 
-// Writes o if it is present, and fills the tape if not.
 template <int kKeys>
-__global__ void __launch_bounds__(kScanThreads, scan_occupancy(kKeys))
+HW_DEVICE Step advance(State<kKeys>& s, const Token<Rule::kDplr, kKeys>& token, const Place& place) {
+  Step step = {};
+#pragma unroll
+  for (int row = 0; row < s.kRows; row += kQuad) {
+    const auto a = quad_at(token.a[place.key + s.key(row)]);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) step.r[j] = fmaf(s.rows[row + i][j], a[i], step.r[j]);
+    }
+  }
+  sum_keys(place, step.r);
+
+  const auto v = quad_at(token.v[place.value - place.slice_begin]);
+#pragma unroll
+  for (int row = 0; row < s.kRows; row += kQuad) {
+    __syncwarp();  // or the compiler hoists the loads of all rows, and spills
+    const int key = place.key + s.key(row);
+    const auto decay = quad_at(token.decay[key]);
+    const auto k = quad_at(token.k[key]);
+    const auto b = quad_at(token.b[key]);
+    const auto q = quad_at(token.q[key]);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) {
+        float& x = s.rows[row + i][j];
+        x = fmaf(b[i], step.r[j], fmaf(k[i], v[j], decay[i].times(x)));
+        step.o[j] = fmaf(x, q[i], step.o[j]);
+      }
+    }
+  }
+  sum_keys(place, step.o);
+  return step;
+}
+
+// Writes o if it is present, and fills the tape if not.
+template <Rule kRule, int kKeys>
+__global__ void __launch_bounds__(kScanThreads, scan_occupancy(kRule, kKeys))
     scan_forward(const Problem p, const Scan scan, const View o, const Tape tape) {
-  __shared__ Token<kKeys> tokens[kStage];
+  __shared__ Stage<kRule, kKeys> stage;
   const Place place(p, scan);
   State<kKeys> s;
   s.load(p, place, scan.from);
 
   const Span span = p.sequences.span(place.sequence);
-  for (std::int64_t position = 0; position < span.length; position += kStage) {
-    const int count = stage_tokens(tokens, p, p.v, place, span, position);
+  for (std::int64_t position = 0; position < span.length; position += stage.kTokens) {
+    const int count = stage.fill(p, p.v, place, span, position);
     if (!place.has_columns) continue;
-    if (!o) s.checkpoint(p, place, span, position, tape.states);
+    if (!o) s.template checkpoint<chunk_size(kRule)>(p, place, span, position, tape.states);
 
 #pragma unroll 1
     for (int t = 0; t < count; ++t) {
-      const Step step = advance(s, tokens[t], place);
+      const Step step = advance(s, stage.tokens[t], place);
       if (!place.owns_value()) continue;
       const std::int64_t token = span.begin + position + t;
       if (o) {
@@ -90,7 +128,9 @@ __global__ void __launch_bounds__(kScanThreads, scan_occupancy(kKeys))
       } else {
         const std::int64_t row = Tape::row(p, span.batch, token, place.head);
         tape.r[row * p.value_dim + place.own_value()] = place.own(step.r);
-        if (place.own_value() == 0) tape.scalars[row] = tokens[t].scalars;
+        if constexpr (kRule != Rule::kDplr) {
+          if (place.own_value() == 0) tape.scalars[row] = stage.tokens[t].scalars;
+        }
       }
     }
   }
@@ -98,7 +138,7 @@ __global__ void __launch_bounds__(kScanThreads, scan_occupancy(kKeys))
 }
 
 void run(const Problem& problem, const Forward& results, const Tape& tape, cudaStream_t stream) {
-  const auto pick = [](auto keys) { return &scan_forward<keys()>; };
+  const auto pick = [](auto rule, auto keys) { return &scan_forward<rule(), keys()>; };
   launch_scan("the recurrence", problem, Scan::plan(problem, problem.initial_state, results.final_state),
               stream, pick, results.o, tape);
 }

@@ -9,6 +9,7 @@
 
 #include "cuda/fetch.cuh"
 #include "cuda/launch.h"
+#include "ops/delta/cuda/recurrent/rule.h"
 #include "ops/delta/params.h"
 
 namespace headwater::delta::cuda::recurrent {
@@ -23,8 +24,11 @@ inline constexpr int kWarpValues = kValueLanes * kQuad;
 inline constexpr int kBlockValues = kScanWarps * kWarpValues;
 
 // The blocks that the registers must leave room for, when the keys are padded to `keys`. One more would
-// spill.
-constexpr int scan_occupancy(int keys) { return keys <= 64 ? 4 : keys <= 128 ? 3 : 2; }
+// spill. Decoding is as fast as these blocks have bytes of state in flight.
+constexpr int scan_occupancy(Rule rule, int keys) {
+  if (keys <= 64) return rule == Rule::kDplr ? 6 : 4;
+  return keys <= 128 ? 3 : 2;
+}
 
 // A state in memory, and the axis along which it has quads, if any.
 struct StateView {
@@ -96,14 +100,17 @@ struct Place {
   }
 };
 
-// `pick(keys)` gives the kernel for a constant number of keys, to which the head size is padded.
+// `pick(rule, keys)` gives the kernel for a constant rule and number of keys, to which the head size is
+// padded.
 template <typename Pick, typename... Args>
 void launch_scan(const char* name, const Problem& p, const Scan& scan, cudaStream_t stream, Pick pick,
                  const Args&... args) {
-  auto kernel = pick(std::integral_constant<int, kMaxHeadDim>{});
-  if (p.key_dim <= 128) kernel = pick(std::integral_constant<int, 128>{});
-  if (p.key_dim <= 64) kernel = pick(std::integral_constant<int, 64>{});
-  launch(kernel, {name, scan.blocks(p), kScanThreads, 0, stream}, p, scan, args...);
+  with_rule(p, [&](auto rule) {
+    auto kernel = pick(rule, std::integral_constant<int, kMaxHeadDim>{});
+    if (p.key_dim <= 128) kernel = pick(rule, std::integral_constant<int, 128>{});
+    if (p.key_dim <= 64) kernel = pick(rule, std::integral_constant<int, 64>{});
+    launch(kernel, {name, scan.blocks(p), kScanThreads, 0, stream}, p, scan, args...);
+  });
 }
 
 }  // namespace headwater::delta::cuda::recurrent

@@ -32,7 +32,7 @@ struct State {
           const float4 quad = *(exists ? reinterpret_cast<const float4*>(at) : &kZeros);
           a = quad.x, b = quad.y, c = quad.z, d = quad.w;
         },
-        [](const float* at, float& x) { x = *at; });
+        [](bool exists, const float* at, float& x) { x = *(exists ? at : &kZeros.x); });
   }
 
   HW_DEVICE void store(const Problem& p, const Place& place, const StateView& to) {
@@ -41,14 +41,18 @@ struct State {
         [](bool exists, float* at, float a, float b, float c, float d) {
           if (exists) *reinterpret_cast<float4*>(at) = {a, b, c, d};
         },
-        [](float* at, float x) { *at = x; });
+        [](bool exists, float* at, float x) {
+          if (exists) *at = x;
+        });
   }
 
   // Keeps the state if `position`, counted from the start of the sequence, is an edge between two chunks.
+  template <int kChunk>
   HW_DEVICE void checkpoint(const Problem& p, const Place& place, const Span& span, std::int64_t position,
                             const Checkpoints& to) const {
     if (position == 0 || position % kChunk != 0 || place.value >= place.slice_end) return;
-    float4* first = to.keys(p, span.batch, span.begin + position, place.head, place.value) + place.key;
+    float4* first =
+        to.keys<kChunk>(p, span.batch, span.begin + position, place.head, place.value) + place.key;
     const int keys = p.key_dim - place.key;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -90,8 +94,8 @@ struct State {
       for (int i = kBegin; i < kEnd; ++i) {
 #pragma unroll
         for (int j = 0; j < kQuad; ++j) {
-          if (key(i) >= keys || j >= values) continue;
-          single(first + key(i) * view.stride[2] + j * view.stride[3], rows[i][j]);
+          single(key(i) < keys && j < values, first + key(i) * view.stride[2] + j * view.stride[3],
+                 rows[i][j]);
         }
       }
     }

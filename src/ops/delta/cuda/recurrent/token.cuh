@@ -7,13 +7,11 @@
 #include "cuda/activations.cuh"
 #include "cuda/fetch.cuh"
 #include "cuda/lanes.cuh"
+#include "ops/delta/cuda/recurrent/rule.h"
 #include "ops/delta/cuda/recurrent/scan.cuh"
 #include "ops/delta/cuda/recurrent/tape.h"
 
 namespace headwater::delta::cuda::recurrent {
-
-inline constexpr int kStage = 8;  // the tokens staged between two barriers
-static_assert(kChunk % kStage == 0);
 
 // exp(g) as a sum of two terms. Rounded to one float, a decay near 1 would be off by up to 1e-7, the same way
 // at every step, and a slow channel would drift. So near 1 the terms are 1 and expm1(g).
@@ -34,40 +32,62 @@ struct Decay {
   HW_DEVICE float times(float x) const { return fmaf(x, rest, x * whole); }
 };
 
-// Keys past the head size have q = k = 0, and values past the slice have v = 0.
+// A lane's share of one token in memory: every 32nd key of a head, or value of the block's slice.
 template <int kKeys>
-struct Token {
+struct TokenSource {
+  static constexpr int kKeysPerLane = kKeys / kWarpSize;
+  static constexpr int kValuesPerLane = kBlockValues / kWarpSize;
+
+  const Problem& p;
+  const Place& place;
+  std::int64_t batch;
+  std::int64_t token;
+
+  HW_DEVICE Fetched<kKeysPerLane> keys(const View& view, int head) const {
+    return {view, view.offset(batch, token, head, lane_id()), kWarpSize * view.stride[3],
+            view ? ceil_div(p.key_dim - lane_id(), kWarpSize) : 0};
+  }
+
+  HW_DEVICE Fetched<kValuesPerLane> values(const View& view) const {
+    const int first = place.slice_begin + lane_id();
+    return {view, view.offset(batch, token, place.head, first), kWarpSize * view.stride[3],
+            ceil_div(place.slice_end - first, kWarpSize)};
+  }
+};
+
+// What every rule has. Keys past the head size have q = k = 0, and values past the slice have v = 0.
+template <int kKeys>
+struct TokenBase {
   alignas(16) float q[kKeys];  // with the scale
   alignas(16) float k[kKeys];
   alignas(16) Decay decay[kKeys];
   alignas(16) float v[kBlockValues];  // or o's gradient
+};
+
+// Each rule's token has `prepare`, which is the work of one warp, and two vectors of keys: the state is
+// read along `reader` to give u, and u is written along `writer`.
+template <Rule kRule, int kKeys>
+struct Token;
+
+template <int kKeys>
+struct Token<Rule::kKda, kKeys> : TokenBase<kKeys> {
   alignas(16) float beta[kBlockValues];
   TokenScalars scalars;
   float q_dot_k;
 
-  // The work of one warp.
-  HW_DEVICE void prepare(const Problem& p, const View& values, const Place& place, std::int64_t batch,
-                         std::int64_t token) {
-    constexpr int kKeysPerLane = kKeys / kWarpSize;
-    constexpr int kValuesPerLane = kBlockValues / kWarpSize;
+  HW_DEVICE const float* reader() const { return this->k; }
+  HW_DEVICE const float* writer() const { return this->k; }
+
+  HW_DEVICE void prepare(const Problem& p, const View& values, const TokenSource<kKeys>& source) {
     const int lane = lane_id();
-    const auto fetch_keys = [&](const View& view, int head) {
-      return Fetched<kKeysPerLane>(view, view.offset(batch, token, head, lane), kWarpSize * view.stride[3],
-                                   view ? ceil_div(p.key_dim - lane, kWarpSize) : 0);
-    };
-    const auto fetch_values = [&](const View& view) {
-      const int first = place.slice_begin + lane;
-      return Fetched<kValuesPerLane>(view, view.offset(batch, token, place.head, first),
-                                     kWarpSize * view.stride[3],
-                                     ceil_div(place.slice_end - first, kWarpSize));
-    };
-    const auto fetched_q = fetch_keys(p.q, p.key_head(place.head));
-    const auto fetched_k = fetch_keys(p.k, p.key_head(place.head));
-    const auto fetched_g = fetch_keys(p.g, place.head);
-    const auto fetched_bias = fetch_keys(p.gate.dt_bias, place.head);
-    const auto fetched_v = fetch_values(values);
-    const auto fetched_beta = fetch_values(p.beta);
-    const float rate = GateChannel::load_rate(p.gate, place.head);
+    const int head = source.place.head;
+    const auto fetched_q = source.keys(p.q, p.key_head(head));
+    const auto fetched_k = source.keys(p.k, p.key_head(head));
+    const auto fetched_g = source.keys(p.g, head);
+    const auto fetched_bias = source.keys(p.gate.dt_bias, head);
+    const auto fetched_v = source.values(values);
+    const auto fetched_beta = source.values(p.beta);
+    const float rate = GateChannel::load_rate(p.gate, head);
 
     const auto raw_q = fetched_q.floats();
     const auto raw_k = fetched_k.floats();
@@ -75,11 +95,11 @@ struct Token {
     const float k_factor = p.qk_l2norm ? inverse_norm(raw_k) : 1.0F;
     float dot = 0.0F;
 #pragma unroll
-    for (int i = 0; i < kKeysPerLane; ++i) {
+    for (int i = 0; i < source.kKeysPerLane; ++i) {
       const float query = raw_q[i] * q_factor * p.scale;
       const float key = raw_k[i] * k_factor;
-      q[i * kWarpSize + lane] = query;
-      k[i * kWarpSize + lane] = key;
+      this->q[i * kWarpSize + lane] = query;
+      this->k[i * kWarpSize + lane] = key;
       dot = fmaf(query, key, dot);
     }
     dot = sum_lanes(dot);
@@ -87,16 +107,16 @@ struct Token {
     const auto raw_g = fetched_g.floats();
     const auto bias = fetched_bias.floats();
 #pragma unroll
-    for (int i = 0; i < kKeysPerLane; ++i) {
+    for (int i = 0; i < source.kKeysPerLane; ++i) {
       const float g = GateChannel{rate, bias[i]}.log_decay(p.gate.form, p.gate.lower_bound, raw_g[i]);
-      decay[i * kWarpSize + lane] = Decay::of(g);
+      this->decay[i * kWarpSize + lane] = Decay::of(g);
     }
 
     const auto raw_v = fetched_v.floats();
     const auto raw_beta = fetched_beta.floats();
 #pragma unroll
-    for (int i = 0; i < kValuesPerLane; ++i) {
-      v[i * kWarpSize + lane] = raw_v[i];
+    for (int i = 0; i < source.kValuesPerLane; ++i) {
+      this->v[i * kWarpSize + lane] = raw_v[i];
       beta[i * kWarpSize + lane] = activate_beta(raw_beta[i], p.beta_activation);
     }
     if (lane == 0) {
@@ -115,20 +135,69 @@ struct Token {
   }
 };
 
-// The warps of a block prepare the tokens from `position` on, up to the end of the stage or of the sequence.
-// Returns how many there are.
 template <int kKeys>
-HW_DEVICE int stage_tokens(Token<kKeys> (&tokens)[kStage], const Problem& p, const View& values,
-                           const Place& place, const Span& span, std::int64_t position) {
-  const int count = span.length - position < kStage ? static_cast<int>(span.length - position) : kStage;
-  __syncthreads();  // every warp is done with the last stage
-#pragma unroll 1
-  for (int t = warp_id(); t < count; t += kScanWarps) {
-    tokens[t].prepare(p, values, place, span.batch, span.begin + position + t);
+struct Token<Rule::kDplr, kKeys> : TokenBase<kKeys> {
+  alignas(16) float a[kKeys];
+  alignas(16) float b[kKeys];
+
+  HW_DEVICE const float* reader() const { return a; }
+  HW_DEVICE const float* writer() const { return b; }
+
+  HW_DEVICE void prepare(const Problem& p, const View& values, const TokenSource<kKeys>& source) {
+    const int lane = lane_id();
+    const int head = source.place.head;
+    const auto fetched_q = source.keys(p.q, head);
+    const auto fetched_k = source.keys(p.k, head);
+    const auto fetched_a = source.keys(p.a, head);
+    const auto fetched_b = source.keys(p.b, head);
+    const auto fetched_g = source.keys(p.g, head);
+    const auto fetched_v = source.values(values);
+
+    const auto raw_q = fetched_q.floats();
+    const auto raw_k = fetched_k.floats();
+    const auto raw_a = fetched_a.floats();
+    const auto raw_b = fetched_b.floats();
+    const auto g = fetched_g.floats();
+#pragma unroll
+    for (int i = 0; i < source.kKeysPerLane; ++i) {
+      const int key = i * kWarpSize + lane;
+      const LowRank low_rank = LowRank::of(p, raw_a[i], raw_b[i]);
+      this->q[key] = raw_q[i] * p.scale;
+      this->k[key] = raw_k[i];
+      this->decay[key] = Decay::of(g[i]);
+      a[key] = low_rank.a;
+      b[key] = low_rank.b;
+    }
+
+    const auto raw_v = fetched_v.floats();
+#pragma unroll
+    for (int i = 0; i < source.kValuesPerLane; ++i) this->v[i * kWarpSize + lane] = raw_v[i];
   }
-  __syncthreads();
-  return count;
-}
+};
+
+// The tokens that are staged between two barriers.
+template <Rule kRule, int kKeys>
+struct Stage {
+  // A kernel may declare 48 KB of shared memory.
+  static constexpr int kTokens = 8 * sizeof(Token<kRule, kKeys>) <= (48 << 10) ? 8 : 4;
+  static_assert(chunk_size(kRule) % kTokens == 0);
+
+  Token<kRule, kKeys> tokens[kTokens];
+
+  // The warps of a block prepare the tokens from `position` on, up to the end of the stage or of the
+  // sequence. Returns how many there are.
+  HW_DEVICE int fill(const Problem& p, const View& values, const Place& place, const Span& span,
+                     std::int64_t position) {
+    const int count = span.length - position < kTokens ? static_cast<int>(span.length - position) : kTokens;
+    __syncthreads();  // every warp is done with the last stage
+#pragma unroll 1
+    for (int t = warp_id(); t < count; t += kScanWarps) {
+      tokens[t].prepare(p, values, {p, place, span.batch, span.begin + position + t});
+    }
+    __syncthreads();
+    return count;
+  }
+};
 
 // Reads the aligned quad that starts at `first` in one go.
 template <typename T>
