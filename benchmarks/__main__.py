@@ -2,12 +2,13 @@
 
 examples:
   python -m benchmarks                       every workload that this machine can run
-  python -m benchmarks 'kda-*' decode-kda    some of them
+  python -m benchmarks 'gdn-*' decode-kda    some of them
   python -m benchmarks --no-peers gate-fwd   Headwater alone
   python -m benchmarks --accuracy            bf16 error against the float64 definition
 
 "speed-up" is the fastest peer's time over ours. "of floor" is the time over an H100's for the fewest bytes.
 "of row" is the time with no decay, log decays of -20 or nearly parallel keys, over the ordinary time.
+Under --accuracy, dq and dg stand for RWKV-7's dr and dw.
 """
 
 import argparse
@@ -20,8 +21,8 @@ from pathlib import Path
 import torch
 
 from . import accuracy, speed
-from .contenders import PEERS
 from .measure import CPU_THREADS
+from .peers import PEERS
 from .report import Report, has_gpu
 from .workloads import ACCURACY, SPEED, Workload
 
@@ -64,8 +65,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     workloads = _select(ACCURACY if args.accuracy else SPEED, args.patterns)
     if args.list:
-        for w in workloads:
-            print(f"{w.name:<23}{w.batch} x {'+'.join(map(str, w.lengths))}, {w.heads} heads of {w.dim}")
+        for workload in workloads:
+            print(f"{workload.name:<27}{workload.describe()}")
         return
 
     peers = [peer for peer in PEERS if peer.name.lower() in (args.peer or ())]

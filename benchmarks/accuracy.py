@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import Tensor
-
 from .contenders import DEFINITION, HEADWATER, Contender
-from .inputs import Inputs, draw
+from .inputs import Inputs, Tensors, draw
 from .report import Column, Report
 from .workloads import Workload
 
-_RESULTS = ("o", "state", "dq", "dk", "dv", "dg", "dbeta", "dA_log", "ddt_bias")
+_RESULTS = ("o", "state", "dq", "dk", "dv", "dg", "dbeta", "da", "db", "dA_log", "ddt_bias")
 COLUMNS = tuple(Column(name, name, "{:.2g}") for name in _RESULTS)
 
 # A gradient whose true norm is below this share of dv's is judged against that share.
@@ -18,27 +16,34 @@ _GRADIENT_FLOOR = 0.01
 
 
 def run(workload: Workload, peers: Sequence[Contender], report: Report) -> None:
-    inputs = draw(replace(workload, train=True))
-    exact = _results(DEFINITION, workload, inputs.double())
-    floor = _GRADIENT_FLOOR * exact["dv"].norm().item()
+    passes = (replace(workload, train=False), replace(workload, train=True))
+    inputs = draw(passes[1])
+    usual = _exact(passes, inputs)
     for contender in (HEADWATER, *peers):
-        with report.attempt(workload, contender):
-            errors = {
-                name: _error(result, exact[name], floor if name.startswith("d") else 0.0)
-                for name, result in _results(contender, workload, inputs).items()
-            }
-            if errors:
-                report.add(workload, contender, errors)
+        own = contender.own_form(workload, inputs)
+        results: Tensors = {}
+        for each in passes:  # A peer whose backward pass fails still has its outputs judged.
+            with report.attempt(workload, contender):
+                results |= _results(contender, each, own)
+        if results:
+            report.add(workload, contender, _errors(results, usual if own is inputs else _exact(passes, own)))
 
 
-def _results(contender: Contender, workload: Workload, inputs: Inputs) -> dict[str, Tensor]:
-    """The outputs of an inference call and the gradients of a training call, where it has them."""
-    results: dict[str, Tensor | None] = {}
-    for train in (False, True):
-        if call := contender.prepare(replace(workload, train=train), inputs):
-            results |= call()
-    return {name: result.detach() for name, result in results.items() if result is not None}
+def _results(contender: Contender, workload: Workload, inputs: Inputs) -> Tensors:
+    """The outputs of an inference call or the gradients of a training call, if the contender has one."""
+    call = contender.prepare(workload, inputs)
+    return {name: x for name, x in call().items() if x is not None} if call else {}
 
 
-def _error(actual: Tensor, exact: Tensor, floor: float) -> float:
-    return float((actual.double() - exact).norm() / exact.norm().clamp(min=floor))
+def _exact(passes: Sequence[Workload], inputs: Inputs) -> Tensors:
+    return {name: x for each in passes for name, x in _results(DEFINITION, each, inputs.double()).items()}
+
+
+def _errors(results: Tensors, exact: Tensors) -> dict[str, float]:
+    floor = _GRADIENT_FLOOR * exact["dv"].norm().item()
+
+    def error(name: str) -> float:
+        size = exact[name].norm().clamp(min=floor if name.startswith("d") else 0.0)
+        return float((results[name].double() - exact[name]).norm() / size)
+
+    return {name: error(name) for name in results}

@@ -1,12 +1,11 @@
-"""How each library is called. A contender gives the forward pass for a workload, or None if it has none."""
+"""A library in the comparison, and how Headwater and the definition are called."""
 
-import inspect
-import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module, metadata, util
+from importlib import metadata, util
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -25,7 +24,8 @@ Forward = Callable[[], Results]
 class Contender:
     name: str
     module: str
-    forward: Callable[[Workload, Inputs], Forward | None]
+    forward: Callable[[Workload, Inputs], Forward | None]  # None for a workload that it cannot run
+    log_log_decay: bool = False  # Its RWKV-7 takes w for a decay of exp(-exp(w)).
 
     def installed(self) -> bool:
         return util.find_spec(self.module) is not None
@@ -39,102 +39,52 @@ class Contender:
         except metadata.PackageNotFoundError:
             return "unknown"
 
+    def own_form(self, workload: Workload, x: Inputs) -> Inputs:
+        """The inputs as a model built on this library would hold them, so that no conversion is timed."""
+        return x.with_log_log_decay() if self.log_log_decay and workload.op == "rwkv7" else x
+
     def prepare(self, workload: Workload, x: Inputs) -> Callable[[], dict[str, Tensor | None]] | None:
         """Return the whole call that the workload stands for. It gives outputs or gradients by name."""
+        x = replace(
+            x, tensors={name: t.detach().requires_grad_(workload.train) for name, t in x.tensors.items()}
+        )
         forward = self.forward(workload, x)
         if forward is None:
             return None
         if not workload.train:
             return lambda: dict(zip(("o", "state"), forward(), strict=True))
-        names = (*(() if workload.op == "gate" else ("q", "k", "v", "beta")), "g", "A_log", "dt_bias")
-        leaves = [getattr(x, name).requires_grad_() for name in names]
 
         def train() -> dict[str, Tensor | None]:
-            gradients = torch.autograd.grad(forward()[0], leaves, x.output_gradient)
-            return {f"d{name}": gradient for name, gradient in zip(names, gradients, strict=True)}
+            gradients = torch.autograd.grad(forward()[0], list(x.tensors.values()), x.output_gradient)
+            return {f"d{name}": gradient for name, gradient in zip(x.tensors, gradients, strict=True)}
 
         return train
 
 
-def _kda(op: Callable[..., Results], workload: Workload, x: Inputs) -> Forward:
-    return partial(
-        op,
-        *(x.q, x.k, x.v, x.g, x.beta),
-        initial_state=x.initial_state,
-        output_final_state=not workload.train,
-        cu_seqlens=x.cu_seqlens,
-        qk_l2norm=True,
-        gate=hw.Gate(x.A_log, x.dt_bias, x.lower_bound),
-        beta_activation="sigmoid",
-    )
+def state_options(workload: Workload, x: Inputs) -> dict[str, object]:
+    """The keywords that Headwater and FLA share."""
+    final_state = not workload.train
+    return {"initial_state": x.initial_state, "output_final_state": final_state, "cu_seqlens": x.cu_seqlens}
 
 
-def _headwater(workload: Workload, x: Inputs) -> Forward:
+def _call(ops: ModuleType, workload: Workload, x: Inputs) -> Forward:
+    """Call an op of `headwater`, or of `headwater.reference`."""
     if workload.op == "gate":
-        return lambda: (hw.kda_gate(x.g, x.A_log, x.dt_bias, lower_bound=x.lower_bound), None)
-    return _kda(hw.kda, workload, x)
+        gate = partial(ops.kda_gate, *x.pick("g A_log dt_bias"), lower_bound=x.lower_bound)
+        return lambda: (gate(), None)
+    op = partial(getattr(ops, workload.op), **state_options(workload, x))
+    match workload.op:
+        case "kda":
+            fused = hw.Gate(x["A_log"], x["dt_bias"], x.lower_bound)
+            return partial(op, *x.pick("q k v g beta"), qk_l2norm=True, gate=fused, beta_activation="sigmoid")
+        case "gated_delta":
+            return partial(op, *x.pick("q k v g beta"), qk_l2norm=True)
+        case "dplr":
+            return partial(op, *x.pick("q k v a b g"))
+        case "rwkv7":
+            r, w, *others = x.pick("q g k v a b")
+            return lambda: op(r, -w.exp() if x.log_log_decay else w, *others)
 
 
-def _fla(workload: Workload, x: Inputs) -> Forward | None:
-    if workload.device != "cuda":
-        return None
-    # Its own Triton kernels, and not those of another library that it finds installed.
-    os.environ.update(FLA_FLASH_KDA="0", FLA_TILELANG="0")
-    if workload.op == "gate":
-        gate = import_module("fla.ops.kda.gate").fused_kda_gate
-        return lambda: (gate(x.g, x.A_log, x.dt_bias, lower_bound=x.lower_bound), None)
-    ops = import_module("fla.ops.kda")
-    chunked = partial(ops.chunk_kda, safe_gate=x.lower_bound is not None)
-    return partial(
-        ops.fused_recurrent_kda if workload.op == "decode" else chunked,
-        *(x.q, x.k, x.v, x.g, x.beta),
-        A_log=x.A_log,
-        dt_bias=x.dt_bias,
-        lower_bound=x.lower_bound,
-        initial_state=x.initial_state,
-        output_final_state=not workload.train,
-        cu_seqlens=x.cu_seqlens,
-        use_qk_l2norm_in_kernel=True,
-        use_gate_in_kernel=True,
-        use_beta_sigmoid_in_kernel=True,
-    )
-
-
-def _flash_kda(workload: Workload, x: Inputs) -> Forward | None:
-    if workload.device != "cuda" or workload.op != "kda" or workload.train or x.lower_bound is None:
-        return None
-    kernel = import_module("flash_kda").fwd
-    state_shape = (workload.batch * len(workload.lengths), workload.heads, workload.dim, workload.dim)
-    gate = {"A_log": x.A_log, "dt_bias": x.dt_bias.view(workload.heads, -1), "lower_bound": x.lower_bound}
-    scale = workload.dim**-0.5
-
-    def forward() -> Results:
-        o, state = torch.empty_like(x.v), x.v.new_empty(state_shape, dtype=torch.float32)
-        kernel(x.q, x.k, x.v, x.g, x.beta, scale, o, **gate, final_state=state, cu_seqlens=x.cu_seqlens)
-        return o, state.mT  # It holds states as V x K.
-
-    return forward
-
-
-def _transformers(workload: Workload, x: Inputs) -> Forward | None:
-    if workload.device != "cpu" or workload.op != "kda" or x.cu_seqlens is not None:
-        return None
-    model = import_module("transformers.models.kimi_linear.modeling_kimi_linear")
-    # The wrapper would send even CPU tensors to FLA, if that is installed.
-    fallback: Callable[..., Results] = inspect.unwrap(model.chunk_kimi_delta_attention)
-
-    def forward() -> Results:
-        g = reference.kda_gate(x.g, x.A_log, x.dt_bias, lower_bound=x.lower_bound)
-        options = {"output_final_state": not workload.train, "use_qk_l2norm_in_kernel": True}
-        return fallback(x.q, x.k, x.v, g, x.beta.sigmoid(), **options)
-
-    return forward
-
-
-HEADWATER = Contender("headwater", "headwater", _headwater)
-DEFINITION = Contender("definition", "headwater", partial(_kda, reference.kda))
-PEERS = (
-    Contender("FlashKDA", "flash_kda", _flash_kda),
-    Contender("FLA", "fla", _fla),
-    Contender("transformers", "transformers", _transformers),
-)
+HEADWATER = Contender("headwater", "headwater", partial(_call, hw))
+DEFINITION = Contender("definition", "headwater", partial(_call, reference))

@@ -1,81 +1,127 @@
-"""A workload's tensors."""
+"""A workload's tensors. They are made from standard normal values."""
 
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid, normalize
 
 from .workloads import Workload
+
+Tensors = dict[str, Tensor]
+
+_SLOW_DECAY = 0.001  # a typical -g under "slow-decay"
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """q, k, g and beta are raw: no norm or activation has been applied."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    g: Tensor
-    beta: Tensor
-    A_log: Tensor
-    dt_bias: Tensor  # flat, as models hold it
+    tensors: Tensors  # those that take gradients; RWKV-7's r and w go by DPLR's names, q and g
     lower_bound: float | None
     initial_state: Tensor | None
     cu_seqlens: Tensor | None
     output_gradient: Tensor | None
+    log_log_decay: bool = False  # If so, g holds the logarithm of minus the log decay.
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+    def pick(self, names: str) -> list[Tensor]:
+        return [self[name] for name in names.split()]
 
     def double(self) -> "Inputs":
-        return Inputs(**{name: _double(value) for name, value in vars(self).items()})
+        def widen(x: Tensor | None) -> Tensor | None:
+            return None if x is None else x.double()
 
+        return replace(
+            self,
+            tensors={name: x.detach().double() for name, x in self.tensors.items()},
+            initial_state=widen(self.initial_state),
+            output_gradient=widen(self.output_gradient),
+        )
 
-def _double(value: Any) -> Any:
-    return value.detach().double() if isinstance(value, Tensor) and value.is_floating_point() else value
+    def with_log_log_decay(self) -> "Inputs":
+        g = self["g"].detach()
+        return replace(self, tensors=self.tensors | {"g": (-g).log()}, log_log_decay=True)
 
 
 def draw(workload: Workload) -> Inputs:
-    """Standard normal values, and gate parameters as a model starts them: slow channels beside steep ones."""
     torch.manual_seed(0)
-    batch, tokens, heads, dim = shape = workload.shape
+    recipes = {"gate": _gate, "kda": _kda, "gated_delta": _gated_delta, "dplr": _dplr, "rwkv7": _dplr}
+    offsets = list(itertools.accumulate(workload.lengths, initial=0))
+    steep = workload.values == "decay-20"
     with torch.device(workload.device):
-        q, k, v, g = (torch.randn(shape, dtype=workload.dtype) for _ in range(4))
-        step = torch.empty(heads * dim).uniform_(math.log(0.001), math.log(0.1)).exp()
-        offsets = list(itertools.accumulate(workload.lengths, initial=0))
-        out_dtype = torch.float32 if workload.op == "gate" else workload.dtype
-        inputs = Inputs(
-            q,
-            k,
-            v,
-            g,
-            beta=torch.randn(batch, tokens, heads, dtype=workload.dtype),
-            A_log=torch.empty(heads).uniform_(1, 16).log(),
-            dt_bias=step.expm1().log(),  # the inverse of softplus
-            lower_bound=workload.lower_bound,
-            initial_state=torch.randn(batch, heads, dim, dim) if workload.op == "decode" else None,
+        return Inputs(
+            recipes[workload.op](workload),
+            lower_bound=workload.lower_bound and -20.0 if steep else workload.lower_bound,
+            initial_state=torch.randn(workload.state_shape) if workload.decoding else None,
             cu_seqlens=torch.tensor(offsets) if len(workload.lengths) > 1 else None,
-            output_gradient=torch.randn(shape, dtype=out_dtype) if workload.train else None,
+            output_gradient=torch.randn(workload.shape, dtype=workload.out_dtype) if workload.train else None,
         )
+
+
+def _gate(workload: Workload) -> Tensors:
+    """A raw gate, and its parameters as a model starts them: slow channels beside steep ones."""
+    g = torch.randn((*workload.shape[:3], workload.dim), dtype=workload.dtype)
+    step = torch.empty(workload.heads * workload.dim).uniform_(math.log(0.001), math.log(0.1)).exp()
+    a_log = torch.empty(workload.heads).uniform_(1, 16).log()
+    dt_bias = step.expm1().log()  # the inverse of softplus; flat, as models hold it
+    match workload.values:
+        case "no-decay" | "decay-20":  # softplus(20) is 20, and sigmoid(20) is 1.
+            g.fill_(20.0 if workload.values == "decay-20" else -1e4)
+            a_log, dt_bias = 0 * a_log, 0 * dt_bias
+        case "slow-decay" | "parallel-keys":  # Far below zero, softplus and the sigmoid are the exponential.
+            a_log = 0 * a_log
+            dt_bias.fill_(math.log(_SLOW_DECAY / abs(workload.lower_bound or 1.0)))
+    return {"g": g, "A_log": a_log, "dt_bias": dt_bias}
+
+
+def _kda(workload: Workload) -> Tensors:
+    """The L2 norm, the gate and beta's sigmoid happen inside the call."""
+    beta = _beta_logits(workload, workload.shape[:3]).to(workload.dtype)
+    return _qkv(workload) | _gate(workload) | {"beta": beta}
+
+
+def _gated_delta(workload: Workload) -> Tensors:
+    """The L2 norm happens inside the call, and g is fp32."""
+    beta = workload.max_beta * _beta_logits(workload, workload.shape[:3]).sigmoid()
+    g = _log_decay(workload, logsigmoid(torch.randn(workload.shape[:3]) + 3))
+    return _qkv(workload) | {"g": g, "beta": beta.to(workload.dtype)}
+
+
+def _dplr(workload: Workload) -> Tensors:
+    """Each token removes a unit key at some rate. All six inputs have one dtype."""
+    tensors, shape = _qkv(workload), workload.key_shape
+    parallel = workload.values == "parallel-keys"
+    key = normalize(tensors["k"].float() if parallel else torch.randn(shape), dim=-1)
+    rate = _beta_logits(workload, shape).sigmoid()
+    if workload.op == "rwkv7":  # Its parallel keys come with the decays that a model can have.
+        g = -0.6065 * torch.randn(shape).sigmoid()
+        g = g if parallel else _log_decay(workload, g)
+    else:
+        g = _log_decay(workload, logsigmoid(torch.randn(shape)))
+    return tensors | {name: x.to(workload.dtype) for name, x in {"a": -key, "b": key * rate, "g": g}.items()}
+
+
+def _qkv(workload: Workload) -> Tensors:
+    q, k = (torch.randn(workload.key_shape, dtype=workload.dtype) for _ in range(2))
+    if workload.values == "parallel-keys":
+        k = k[:, :1] + 0.1 * k
+    return {"q": q, "k": k, "v": torch.randn(workload.shape, dtype=workload.dtype)}
+
+
+def _beta_logits(workload: Workload, shape: tuple[int, ...]) -> Tensor:
+    return torch.randn(shape) + {"slow-decay": -4, "parallel-keys": 5}.get(workload.values, 0)
+
+
+def _log_decay(workload: Workload, ordinary: Tensor) -> Tensor:
     match workload.values:
         case "no-decay":
-            return _constant_gate(inputs, -1e4)
-        case "decay-20":  # softplus(20) is 20, and sigmoid(20) is 1.
-            return replace(_constant_gate(inputs, 20.0), lower_bound=inputs.lower_bound and -20.0)
-        case "slow-decay":
-            return replace(_slow_gate(inputs), beta=inputs.beta - 4)
-        case "parallel-keys":
-            return replace(_slow_gate(inputs), k=k[:, :1] + 0.1 * k, beta=inputs.beta + 5)
+            return torch.zeros_like(ordinary)
+        case "decay-20":
+            return torch.full_like(ordinary, -20.0)
+        case "slow-decay" | "parallel-keys":
+            return -2 * _SLOW_DECAY * torch.randn_like(ordinary).sigmoid()
         case "ordinary":
-            return inputs
-
-
-def _constant_gate(x: Inputs, raw: float) -> Inputs:
-    """The gate stays inside the call, so that the work is that of the ordinary row."""
-    return replace(x, g=torch.full_like(x.g, raw), A_log=0 * x.A_log, dt_bias=0 * x.dt_bias)
-
-
-def _slow_gate(x: Inputs) -> Inputs:
-    """Log decays of about -0.001. Far below zero, both softplus and the sigmoid are the exponential."""
-    bias = math.log(0.001 / abs(x.lower_bound or 1.0))
-    return replace(x, A_log=0 * x.A_log, dt_bias=torch.full_like(x.dt_bias, bias))
+            return ordinary

@@ -87,7 +87,7 @@ class Report:
         self._path.write_text(json.dumps(content, indent=1) + "\n")
 
     def _print(self, workload: str, library: str, cells: Sequence[str]) -> None:
-        line = f"{workload:<23}{library:<13}{''.join(f'{cell:>10}' for cell in cells)}".rstrip()
+        line = f"{workload:<27}{library:<13}{''.join(f'{cell:>10}' for cell in cells)}".rstrip()
         if self._bar is None:
             print(line, flush=True)
         else:

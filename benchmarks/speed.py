@@ -41,7 +41,7 @@ def run(workload: Workload, peers: Sequence[Contender], report: Report, *, extre
 
 
 def _cost(contender: Contender, workload: Workload, inputs: Inputs) -> Cost | None:
-    call = contender.prepare(workload, inputs)
+    call = contender.prepare(workload, contender.own_form(workload, inputs))
     return None if call is None else measure(workload, call)
 
 

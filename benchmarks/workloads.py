@@ -1,5 +1,6 @@
 """What is measured."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -9,20 +10,24 @@ import torch
 BYTES_PER_SECOND = 3.0e12
 FLOP_PER_SECOND = 790e12
 
+Op = Literal["kda", "gated_delta", "dplr", "rwkv7", "gate"]
 Values = Literal["ordinary", "no-decay", "decay-20", "slow-decay", "parallel-keys"]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One call, as a model makes it: the L2 norm, the gate and beta's sigmoid all happen inside."""
+    """One call, as a model makes it. `inputs.py` says what happens inside the call."""
 
     name: str
-    op: Literal["kda", "decode", "gate"]
+    op: Op
     batch: int
     lengths: tuple[int, ...]  # more than one are packed
-    heads: int
+    heads: int  # of values
     dim: int = 128
-    lower_bound: float | None = None  # None is the softplus gate
+    value_dim: int | None = None  # None is `dim`
+    group: int = 1  # value heads to each key head
+    lower_bound: float | None = None  # of KDA's gate; None is the softplus gate
+    max_beta: float = 1.0  # of the gated delta rule
     train: bool = False  # forward plus backward; otherwise forward, with the final state
     wall_clock: bool = False  # so short that the host's time counts
     device: str = "cuda"
@@ -30,26 +35,65 @@ class Workload:
     values: Values = "ordinary"
 
     @property
+    def decoding(self) -> bool:
+        """One token, from a state that is passed in."""
+        return self.lengths == (1,)
+
+    @property
     def shape(self) -> tuple[int, int, int, int]:
-        return self.batch, sum(self.lengths), self.heads, self.dim
+        """Of the values and the output."""
+        return self.batch, sum(self.lengths), self.heads, self.value_dim or self.dim
+
+    @property
+    def key_shape(self) -> tuple[int, int, int, int]:
+        return self.batch, sum(self.lengths), self.heads // self.group, self.dim
+
+    @property
+    def state_shape(self) -> tuple[int, int, int, int]:
+        return self.batch * len(self.lengths), self.heads, self.dim, self.shape[3]
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return torch.float32 if self.op == "gate" else self.dtype
+
+    @property
+    def input_bytes(self) -> int:
+        """Of the inputs that have a time axis."""
+        size, heads = self.dtype.itemsize, math.prod(self.shape[:3])
+        key, value = size * math.prod(self.key_shape), size * math.prod(self.shape)
+        gate = size * heads * self.dim
+        match self.op:
+            case "gate":
+                return gate
+            case "kda":
+                return 2 * key + value + gate + size * heads
+            case "gated_delta":
+                return 2 * key + value + (torch.float32.itemsize + size) * heads
+            case "dplr" | "rwkv7":
+                return 4 * key + value + gate
 
     @property
     def floor_ms(self) -> float | None:
         """An H100's time for the fewest bytes or for the matrix work, whichever is longer."""
         if self.device != "cuda":
             return None
-        elements = self.batch * sum(self.lengths) * self.heads * self.dim
-        size, fp32 = self.dtype.itemsize, torch.float32.itemsize
-        # A token reads the state with k, writes to it, and reads it with q. Backward is twice that.
-        flop = 6 * self.dim * elements * (3 if self.train else 1)
-        if self.op == "gate":
-            flop, traffic = 0, elements * (3 * size + 2 * fp32 if self.train else size + fp32)
-        elif self.op == "decode":
-            traffic = 2 * elements * self.dim * fp32  # the state, in and out
+        outputs = math.prod(self.shape)
+        output_bytes = outputs * self.out_dtype.itemsize
+        if self.decoding:
+            traffic = 2 * math.prod(self.state_shape) * torch.float32.itemsize  # in and out
+        elif self.train:  # The backward pass reads the inputs again, and every tensor has a gradient.
+            traffic = 3 * self.input_bytes + 2 * output_bytes
         else:
-            # q, k, v, g and o; then those four inputs again, and all five gradients.
-            traffic = elements * size * (14 if self.train else 5)
+            traffic = self.input_bytes + output_bytes
+        # A token reads the state twice, and writes to it once or twice. Backward is twice that.
+        products = {"gate": 0, "kda": 3, "gated_delta": 3, "dplr": 4, "rwkv7": 4}[self.op]
+        flop = 2 * products * self.dim * outputs * (3 if self.train else 1)
         return 1e3 * max(traffic / BYTES_PER_SECOND, flop / FLOP_PER_SECOND)
+
+    def describe(self) -> str:
+        heads = f"{self.key_shape[2]} key and {self.heads} value" if self.group > 1 else self.heads
+        size = f"{self.dim} x {self.value_dim}" if self.value_dim else self.dim
+        return f"{self.batch} x {'+'.join(map(str, self.lengths))}, {heads} heads of {size}"
 
     def extremes(self) -> list["Workload"]:
         """The same call with the values for which a kernel may take a slower route."""
@@ -57,27 +101,48 @@ class Workload:
         return [replace(self, values=kind) for kind in kinds]
 
 
+def _both_passes(workload: Workload) -> tuple[Workload, Workload]:
+    name = workload.name
+    return replace(workload, name=f"{name}-fwd"), replace(workload, name=f"{name}-train", train=True)
+
+
+def _on_cpu(name: str, op: Op, heads: int, dim: int = 128, *, train: bool = False) -> Workload:
+    return Workload(name, op, 1, (2048,), heads, dim, train=train, device="cpu", dtype=torch.float32)
+
+
 SPEED = (
     Workload("kda-prefill", "kda", 1, (8192,), 96, lower_bound=-5.0),
     Workload("kda-varlen", "kda", 1, (1300, 547, 2048, 963, 271, 3063), 96, lower_bound=-5.0),
     Workload("kda-long", "kda", 1, (32768,), 8, lower_bound=-5.0),
-    Workload("kda-bounded-fwd", "kda", 4, (4096,), 32, lower_bound=-5.0),
-    Workload("kda-bounded-train", "kda", 4, (4096,), 32, lower_bound=-5.0, train=True),
-    Workload("kda-free-fwd", "kda", 4, (4096,), 32),
-    Workload("kda-free-train", "kda", 4, (4096,), 32, train=True),
+    *_both_passes(Workload("kda-bounded", "kda", 4, (4096,), 32, lower_bound=-5.0)),
+    *_both_passes(Workload("kda-free", "kda", 4, (4096,), 32)),
     Workload("kda-short", "kda", 1, (256,), 32, lower_bound=-5.0, wall_clock=True),
-    Workload("gate-fwd", "gate", 4, (4096,), 32),
-    Workload("gate-train", "gate", 4, (4096,), 32, train=True),
-    Workload("decode-kda", "decode", 128, (1,), 32),
-    Workload("decode-kda-one", "decode", 1, (1,), 32, wall_clock=True),
-    Workload("cpu-kda", "kda", 1, (2048,), 16, device="cpu", dtype=torch.float32),
-    Workload("cpu-kda-train", "kda", 1, (2048,), 16, device="cpu", dtype=torch.float32, train=True),
+    *_both_passes(Workload("gate", "gate", 4, (4096,), 32)),
+    *_both_passes(Workload("gdn", "gated_delta", 4, (4096,), 32, group=2)),
+    *_both_passes(Workload("gdn-olmo", "gated_delta", 4, (4096,), 30, 96, 192, max_beta=2.0)),
+    *_both_passes(Workload("rwkv7", "rwkv7", 8, (4096,), 64, 64)),
+    *_both_passes(Workload("dplr", "dplr", 4, (4096,), 32)),
+    Workload("decode-kda", "kda", 128, (1,), 32),
+    Workload("decode-kda-one", "kda", 1, (1,), 32, wall_clock=True),
+    Workload("decode-gdn", "gated_delta", 128, (1,), 32, group=2),
+    Workload("decode-rwkv7", "rwkv7", 256, (1,), 64, 64),
+    _on_cpu("cpu-kda", "kda", 16),
+    _on_cpu("cpu-kda-train", "kda", 16, train=True),
+    _on_cpu("cpu-gdn", "gated_delta", 16),
+    _on_cpu("cpu-gdn-train", "gated_delta", 16, train=True),
+    _on_cpu("cpu-rwkv7", "rwkv7", 32, 64),
 )
 
 _HARD_VALUES: tuple[Values, ...] = ("ordinary", "slow-decay", "parallel-keys")
 
 ACCURACY = tuple(
-    Workload(f"{gate}-{values}", "kda", 1, (1024,), 4, lower_bound=lower_bound, values=values)
-    for gate, lower_bound in (("bounded", -5.0), ("free", None))
+    replace(workload, name=f"{workload.name}-{values}", values=values)
+    for workload in (
+        Workload("kda-bounded", "kda", 1, (1024,), 4, lower_bound=-5.0),
+        Workload("kda-free", "kda", 1, (1024,), 4),
+        Workload("gdn", "gated_delta", 1, (1024,), 4, group=2),
+        Workload("rwkv7", "rwkv7", 1, (1024,), 4, 64),
+        Workload("dplr", "dplr", 1, (1024,), 4),
+    )
     for values in _HARD_VALUES
 )

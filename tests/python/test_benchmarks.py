@@ -9,7 +9,8 @@ from benchmarks import __main__ as command
 from benchmarks.contenders import DEFINITION, HEADWATER, Contender
 from benchmarks.inputs import draw
 from benchmarks.workloads import ACCURACY, SPEED
-from harness.accuracy import PARALLEL_KEYS
+from harness.accuracy import FP32, PARALLEL_KEYS
+from harness.calls import ARGUMENTS
 from harness.paths import DEFAULT_PATHS
 
 from headwater import reference
@@ -19,7 +20,8 @@ BY_NAME = {workload.name: workload for workload in SPEED}
 
 def shrunk(workload, device="cpu"):
     lengths = tuple(1 + length // 120 for length in workload.lengths)
-    return replace(workload, batch=min(workload.batch, 2), lengths=lengths, heads=2, dim=32, device=device)
+    sizes = {"heads": 2, "dim": 32, "value_dim": workload.value_dim and 48}
+    return replace(workload, batch=min(workload.batch, 2), lengths=lengths, device=device, **sizes)
 
 
 @pytest.fixture
@@ -55,7 +57,7 @@ def test_peers_are_compared_and_may_fail_or_decline(run, capsys):
         Contender("declining", "headwater", lambda workload, inputs: None),
         Contender("absent", "no_such_module", broken),
     ]
-    rows = run([shrunk(workload) for workload in SPEED], "cpu-*-train", peers=peers)
+    rows = run([shrunk(workload) for workload in SPEED], "cpu-k*-train", peers=peers)
     failed, ours, no_decay, steep, parallel, twin = rows
     assert failed["error"] == "ImportError: no such kernel"
     assert ours["peer_ratio"] == twin["ms"] / ours["ms"]
@@ -76,18 +78,54 @@ def test_an_unknown_workload_is_refused():
 
 def test_accuracy_reports_every_result(run):
     rows = run([replace(shrunk(workload), lengths=(70,)) for workload in ACCURACY], "--accuracy")
-    assert len(rows) == len(ACCURACY)
-    for row in rows:
+    for workload, row in zip(ACCURACY, rows, strict=True):
         assert all(0 < row[name] < PARALLEL_KEYS.output for name in ("o", "state"))
-        assert all(0 < row[name] < PARALLEL_KEYS.gradient for name in ("dq", "dk", "dv", "dg", "dbeta"))
-        assert {"dA_log", "ddt_bias"} <= row.keys()
+        assert all(0 < row[f"d{name}"] < PARALLEL_KEYS.gradient for name in ARGUMENTS[workload.op])
+        assert ({"dA_log", "ddt_bias"} <= row.keys()) == (workload.op == "kda")
 
 
-@pytest.mark.parametrize("name", ["kda-bounded-fwd", "kda-free-fwd"])
+def test_a_peer_without_a_backward_pass_has_its_outputs_judged(run):
+    def forward_only(workload, inputs):
+        if workload.train:
+            raise RuntimeError("no backward pass")
+        return HEADWATER.forward(workload, inputs)
+
+    peer = Contender("partial", "headwater", forward_only)
+    ours, failed, theirs = run([shrunk(BY_NAME["gdn-fwd"])], "--accuracy", peers=[peer])
+    assert failed["error"] == "RuntimeError: no backward pass"
+    assert theirs["o"] == ours["o"]
+    assert "dv" not in theirs
+
+
+def test_a_peer_with_another_form_of_the_decay_is_judged_on_its_own_inputs(run):
+    def takes_log_log_decay(workload, x):
+        return lambda: reference.rwkv7(x["q"], -x["g"].float().exp(), *x.pick("k v a b"))
+
+    peer = Contender("other-form", "headwater", takes_log_log_decay, log_log_decay=True)
+    workload = replace(shrunk(BY_NAME["rwkv7-fwd"]), dtype=torch.float32)
+    usual = draw(workload)
+    torch.testing.assert_close(-peer.own_form(workload, usual)["g"].exp(), usual["g"])
+    _, theirs = run([workload], "--accuracy", peers=[peer])
+    assert theirs["o"] < FP32.output
+    assert theirs["dg"] < FP32.gradient
+
+
+@pytest.mark.parametrize("name", ["kda-bounded-fwd", "kda-free-fwd", "gdn-fwd", "rwkv7-fwd", "dplr-fwd"])
 def test_extremes_have_the_decays_that_they_claim(name):
     for workload, decay in zip(shrunk(BY_NAME[name]).extremes()[:2], (0, -20), strict=True):
         x = draw(workload)
-        assert (reference.kda_gate(x.g, x.A_log, x.dt_bias, lower_bound=x.lower_bound) == decay).all()
+        g = x["g"]
+        if workload.op == "kda":
+            g = reference.kda_gate(g, x["A_log"], x["dt_bias"], lower_bound=x.lower_bound)
+        assert (g == decay).all()
+
+
+@pytest.mark.parametrize(
+    "name", ["kda-free-fwd", "gate-fwd", "gdn-fwd", "gdn-olmo-fwd", "rwkv7-fwd", "dplr-fwd"]
+)
+def test_a_floor_counts_the_tensors_that_are_drawn(name):
+    workload = shrunk(BY_NAME[name])
+    assert sum(x.nbytes for x in draw(workload).tensors.values() if x.ndim > 2) == workload.input_bytes
 
 
 @pytest.mark.parametrize(
@@ -99,6 +137,13 @@ def test_extremes_have_the_decays_that_they_claim(name):
         "gate-fwd": 0.134,
         "gate-train": 0.313,
         "decode-kda": 0.179,
+        "gdn-fwd": 0.135,
+        "gdn-train": 0.361,
+        "rwkv7-fwd": 0.626,
+        "rwkv7-train": 1.79,
+        "dplr-fwd": 0.313,
+        "dplr-train": 0.895,
+        "decode-rwkv7": 0.179,
     }.items(),
 )
 def test_floors(name, ms):
