@@ -1,5 +1,6 @@
-"""FLA's calls, as its users write them, against the float64 definition."""
+"""FLA's calls of KDA and the gated delta rule, as its users write them, against the float64 definition."""
 
+import inspect
 import itertools
 import math
 from dataclasses import replace
@@ -12,13 +13,16 @@ from harness.accuracy import assert_accurate, assert_same_bits, relative_error
 from harness.calls import SEQUENCE_INPUTS
 from harness.cases import BF16, FP16, FP32, FUSED, Case, exact, gate_parameters, make_call
 from harness.paths import DEFAULT_PATHS
+from torch.autograd.graph import saved_tensors_hooks
 
 from headwater import reference
 from headwater.compat import fla
 
 pytestmark = pytest.mark.paths(*DEFAULT_PATHS)
 
-ENTRIES = [fla.chunk_kda, fla.fused_recurrent_kda]
+CHUNKED = [fla.chunk_kda, fla.chunk_gdn]
+RECURRENT = [fla.fused_recurrent_kda, fla.fused_recurrent_gdn]
+ENTRIES = CHUNKED + RECURRENT
 CASES = [
     Case(FP32, batch=2, initial_state=False, final_state=False),
     Case(FP16, key_dim=60, value_dim=100, scale=0.3, l2norm=True),
@@ -28,14 +32,27 @@ CASES = [
 SMALL = Case(FP32, tokens=5, key_dim=8, value_dim=6, backward=False)
 
 
-def in_fla_words(entry, *inputs, state_layout, qk_l2norm, beta_activation, recompute, gate=None, **options):
-    """Make a call of headwater.kda through one of FLA's functions."""
+def for_entry(case, entry):
+    if "kda" in entry.__name__:
+        return case
+    return replace(case, op="gated_delta", gate=case.gate and "softplus")  # FLA has no bound for it.
+
+
+def in_fla_words(
+    entry, q, k, v, g, beta, *, state_layout, qk_l2norm, beta_activation, recompute, gate=None, **options
+):
+    """Make a call of headwater.kda or gated_delta through one of FLA's functions."""
     if gate is not None:
         # Kimi Linear keeps A_log as [1, 1, H, 1], and dt_bias flat.
         options |= {"A_log": gate.A_log.view(1, 1, -1, 1), "dt_bias": gate.dt_bias.flatten()}
-        options |= {"lower_bound": gate.lower_bound, "safe_gate": gate.lower_bound is not None}
+        if gate.lower_bound is not None:
+            options |= {"lower_bound": gate.lower_bound, "safe_gate": True}
     return entry(
-        *inputs,
+        q,
+        k,
+        v,
+        g=g,
+        beta=beta,
         state_v_first=state_layout == "vk",
         use_qk_l2norm_in_kernel=qk_l2norm,
         use_gate_in_kernel=gate is not None,
@@ -51,6 +68,10 @@ def inputs_of(case, device):
     return call, [call[name] for name in SEQUENCE_INPUTS]
 
 
+def keywords_of(case, device):
+    return dict(zip(SEQUENCE_INPUTS, inputs_of(case, device)[1], strict=True))
+
+
 def gate_inputs(device, dtype=FP32):
     torch.manual_seed(0)
     return [x.to(device) for x in (torch.randn(1, 40, 3, 8).to(dtype), *gate_parameters(3, 8))]
@@ -63,6 +84,7 @@ def exactly(op, *tensors, **options):
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_results_and_gradients(entry, case, device):
+    case = for_entry(case, entry)
     assert_accurate(make_call(case).to(device).run(partial(in_fla_words, entry)), exact(case), case.limits)
 
 
@@ -78,37 +100,103 @@ def test_positional_order(device):
         assert_accurate({"o": o, "state": state}, exact(case), case.limits)
 
 
+def test_positional_order_of_the_gated_delta_rule(device):
+    case = replace(SMALL, op="gated_delta", scale=0.3, layout="vk", offsets=(0, 2, 5), **FUSED)
+    call, (q, k, v, g, beta) = inputs_of(case, device)
+    gate = {"use_gate_in_kernel": True, "A_log": call["A_log"], "dt_bias": call["dt_bias"]}
+    first, last = (beta, 0.3, call["initial_state"], True, True), (True, False, True, call["cu_seqlens"])
+    chunk_indices = torch.tensor([[0, 0], [1, 0]])
+    for o, state in (
+        fla.chunk_gated_delta_rule(q, k, v, g, *first, *last, None, chunk_indices, None, False, True, **gate),
+        fla.fused_recurrent_gated_delta_rule(q, k, v, g, None, None, *first, *gate.values(), *last),
+    ):
+        assert_accurate({"o": o, "state": state}, exact(case), case.limits)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_defaults(entry, device):
+    case = for_entry(replace(SMALL, initial_state=False, final_state=False), entry)
+    o, state = entry(**keywords_of(case, device))
+    assert state is None
+    assert_accurate({"o": o}, exact(case), case.limits)
+
+
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_hints_and_unused_gate_options_change_nothing(entry, device):
-    _, inputs = inputs_of(SMALL, device)
-    plain, state = entry(*inputs)
-    hinted, _ = entry(*inputs, chunk_size=32, use_graph=True, max_num_seqs=4, safe_gate=True, lower_bound=-5)
-    assert state is None
-    assert_same_bits({"o": hinted}, {"o": plain})
+    case = for_entry(SMALL, entry)
+    inputs = keywords_of(case, device)
+    unused = {"lower_bound": -5} if case.op == "kda" else {"A_log": torch.ones(2), "dt_bias": torch.ones(2)}
+    hinted, _ = entry(**inputs, chunk_size=32, use_graph=True, max_num_seqs=4, safe_gate=True, **unused)
+    assert_same_bits({"o": hinted}, {"o": entry(**inputs)[0]})
+
+
+@pytest.mark.parametrize(
+    ("entry", "op", "position"),
+    [
+        (fla.chunk_kda, "kda", 14),
+        (fla.chunk_gdn, "gated_delta", 17),
+        (fla.chunk_dplr_delta_rule, "dplr", 13),
+        (fla.chunk_rwkv7, "rwkv7", 13),
+    ],
+)
+def test_only_disable_recompute_keeps_more_than_the_inputs(entry, op, position, device):
+    call = make_call(Case(op=op)).to(device)
+    inputs = [call[name].requires_grad_() for name in call.inputs]
+    defaults = [x.default for x in inspect.signature(entry).parameters.values()][len(inputs) : position]
+
+    def bytes_kept(*arguments, **options):
+        sizes = []
+        with saved_tensors_hooks(lambda x: sizes.append(x.nbytes), lambda _: None):
+            entry(*inputs, *arguments, **options)
+        return sum(sizes)
+
+    assert bytes_kept() == sum(x.nbytes for x in inputs)
+    assert bytes_kept() < bytes_kept(disable_recompute=True) == bytes_kept(*defaults, True)
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_the_older_name_of_state_v_first(entry, device):
-    case = replace(SMALL, layout="vk")
-    call, inputs = inputs_of(case, device)
-    o, state = entry(
-        *inputs, initial_state=call["initial_state"], output_final_state=True, transpose_state_layout=True
-    )
+    case = for_entry(replace(SMALL, layout="vk", initial_state=False), entry)
+    o, state = entry(**keywords_of(case, device), output_final_state=True, transpose_state_layout=True)
     assert_accurate({"o": o, "state": state}, exact(case), case.limits)
 
 
-@pytest.mark.parametrize(("entry", "dtype"), [(fla.chunk_kda, FP16), (fla.fused_recurrent_kda, BF16)])
-def test_mixed_dtypes(entry, dtype, device):
-    call = make_call(SMALL).map(torch.Tensor.half, ["q"]).map(torch.Tensor.bfloat16, ["v", "initial_state"])
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_mixed_dtypes(entry, device):
+    call = make_call(for_entry(SMALL, entry))
+    call = call.map(torch.Tensor.half, ["q"]).map(torch.Tensor.bfloat16, ["v", "initial_state"])
     results = call.to(device).run(partial(in_fla_words, entry))
-    assert (results["o"].dtype, results["state"].dtype) == (dtype, FP32)
+    assert (results["o"].dtype, results["state"].dtype) == (FP16 if entry in CHUNKED else BF16, FP32)
     assert_accurate(results, call.exact(), accuracy.ORDINARY)
 
 
-def test_recurrent_takes_beta_per_channel(device):
-    case = replace(SMALL, beta_per_channel=True)
-    results = make_call(case).to(device).run(partial(in_fla_words, fla.fused_recurrent_kda))
+@pytest.mark.parametrize("entry", RECURRENT)
+def test_recurrent_takes_beta_per_channel(entry, device):
+    case = for_entry(replace(SMALL, beta_per_channel=True), entry)
+    results = make_call(case).to(device).run(partial(in_fla_words, entry))
     assert_accurate(results, exact(case), case.limits)
+
+
+@pytest.mark.parametrize("sigmoid", [False, True])
+@pytest.mark.parametrize("given", ["", "g", "gk", "g gk", "g gk gate", "beta"])
+def test_the_optional_inputs_of_the_recurrent_gated_delta_rule(given, sigmoid, device):
+    given = given.split()
+    case = replace(SMALL, group=2)
+    q, k, v, gk, beta = inputs_of(case, device)[1]
+    g = gk[..., 0].bfloat16()
+    a_log, bias = (x.to(device).flatten() for x in gate_parameters(4, 1))
+    tensors = {name: x for name, x in {"g": g, "gk": gk, "beta": beta}.items() if name in given}
+    gate = {"use_gate_in_kernel": "gate" in given, "A_log": a_log, "dt_bias": bias}
+    o, state = fla.fused_recurrent_gated_delta_rule(
+        q, k, v, **tensors, **gate, output_final_state=True, use_beta_sigmoid_in_kernel=sigmoid
+    )
+
+    q, k, v, g, gk, beta = (x.cpu().double() for x in (q, k, v, g[..., None], gk, beta))
+    g = exactly(reference.kda_gate, g, a_log, bias) if "gate" in given else g
+    decay = g * ("g" in given) + gk * ("gk" in given)
+    beta = beta if "beta" in given else torch.ones_like(beta)
+    expected = reference.kda(q, k, v, decay, beta.sigmoid() if sigmoid else beta)
+    assert_accurate({"o": o, "state": state}, dict(zip(("o", "state"), expected, strict=True)), case.limits)
 
 
 @pytest.mark.parametrize(
@@ -119,14 +207,14 @@ def test_recurrent_takes_beta_per_channel(device):
     ],
     ids=str,
 )
-def test_intermediate_states(case, device):
+@pytest.mark.parametrize("chunked", CHUNKED)
+def test_intermediate_states(chunked, case, device):
+    case = for_entry(case, chunked)
     call = make_call(case)
     found = {}
 
     def entry(*inputs, **options):
-        o, state, found["h"] = fla.chunk_kda(
-            *inputs, chunk_size=32, return_intermediate_states=True, **options
-        )
+        o, state, found["h"] = chunked(*inputs, chunk_size=32, return_intermediate_states=True, **options)
         return o, state
 
     with torch.inference_mode():
@@ -150,13 +238,17 @@ def test_intermediate_states(case, device):
     ("entry", "options", "error", "message"),
     [
         (fla.chunk_kda, {"chunk_size": 16}, ValueError, "`chunk_size` must be either 32 or 64"),
-        (fla.chunk_kda, {"cp_context": object()}, NotImplementedError, "cp_context is given"),
+        (fla.chunk_gdn, {"chunk_size": 128}, ValueError, "`chunk_size` must be 16, 32, or 64"),
         (fla.chunk_kda, {"safe_gate": True, "use_gate_in_kernel": True}, ValueError, "lower_bound is None"),
-        (
-            fla.chunk_kda,
-            {"return_intermediate_states": True},
-            ValueError,
-            "return_intermediate_states is set",
+        (fla.chunk_gdn, {"lower_bound": -5.0}, TypeError, "lower_bound is unknown"),
+        # Where FLA 0.5.2 has cp_context.
+        (fla.chunk_gdn, {"chunk_indices": object()}, NotImplementedError, "cp_context is given"),
+        (fla.fused_recurrent_gdn, {"gv": torch.zeros(1, 5, 2, 6)}, NotImplementedError, "gv is given"),
+        (fla.fused_recurrent_gdn, {"g": None, "use_gate_in_kernel": True}, ValueError, "g is None"),
+        *((entry, {"cp_context": object()}, NotImplementedError, "cp_context is given") for entry in CHUNKED),
+        *(
+            (entry, {"return_intermediate_states": True}, ValueError, "return_intermediate_states is set")
+            for entry in CHUNKED
         ),
         *((entry, {"allow_neg_eigval": True}, ValueError, "allow_neg_eigval is set") for entry in ENTRIES),
         *((entry, {"head_first": True}, TypeError, "head_first is unknown") for entry in ENTRIES),
@@ -164,7 +256,7 @@ def test_intermediate_states(case, device):
 )
 def test_refusals(entry, options, error, message):
     with pytest.raises(error, match=f"^{entry.__name__}: {message}"):
-        entry(*inputs_of(SMALL, "cpu")[1], **options)
+        entry(**keywords_of(for_entry(SMALL, entry), "cpu") | options)
 
 
 @pytest.mark.parametrize("lower_bound", [None, -5.0])

@@ -1,0 +1,34 @@
+"""flash-linear-attention's calls, on Headwater's kernels. FLA and Triton need not be installed.
+
+Options that only steer FLA's own kernels are accepted and change nothing. Any other unknown option raises,
+where FLA would drop it.
+"""
+
+from headwater.compat.fla._dplr import (
+    chunk_dplr_delta_rule,
+    chunk_rwkv7,
+    fused_mul_recurrent_rwkv7,
+    fused_recurrent_dplr_delta_rule,
+    fused_recurrent_rwkv7,
+)
+from headwater.compat.fla._gated_delta import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from headwater.compat.fla._kda import chunk_kda, fused_kda_gate, fused_recurrent_kda, kda_gate_chunk_cumsum
+
+chunk_gdn = chunk_gated_delta_rule
+fused_recurrent_gdn = fused_recurrent_gated_delta_rule
+
+__all__ = [
+    "chunk_dplr_delta_rule",
+    "chunk_gated_delta_rule",
+    "chunk_gdn",
+    "chunk_kda",
+    "chunk_rwkv7",
+    "fused_kda_gate",
+    "fused_mul_recurrent_rwkv7",
+    "fused_recurrent_dplr_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gdn",
+    "fused_recurrent_kda",
+    "fused_recurrent_rwkv7",
+    "kda_gate_chunk_cumsum",
+]
