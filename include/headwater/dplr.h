@@ -27,7 +27,7 @@ struct DplrInputs {
 };
 
 // The default scale is K^-0.5.
-using DplrOptions = RecurrenceOptions;
+struct DplrOptions : RecurrenceOptions {};
 
 // Each has the shape and dtype of its input, and is overwritten.
 struct DplrGradients {

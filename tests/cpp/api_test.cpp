@@ -11,11 +11,16 @@
 #include <random>
 #include <stdexcept>
 #include <string>
+#include <tuple>
+#include <type_traits>
 #include <vector>
 
+#include "headwater/dplr.h"
+#include "headwater/gated_delta.h"
 #include "headwater/kda.h"
 #include "headwater/kda_gate.h"
 #include "headwater/runtime.h"
+#include "headwater/rwkv7.h"
 
 namespace headwater {
 namespace {
@@ -65,11 +70,97 @@ struct Operands {
   Array k{1, kTokens, 1, kKeys};
   Array v{1, kTokens, 1, kValues};
   Array g{1, kTokens, 1, kKeys};
+  Array head_g{1, kTokens, 1};
   Array beta{1, kTokens, 1};
+  Array a{1, kTokens, 1, kKeys};
+  Array b{1, kTokens, 1, kKeys};
   Array state{1, 1, kKeys, kValues};
-
-  std::array<Array*, 6> all() { return {&q, &k, &v, &g, &beta, &state}; }
 };
+
+// One key channel of one token. Every op is S = diag(decay) S + b (a^T S) + k v^T, with its own such terms.
+struct Terms {
+  double decay, k, a, b;
+};
+
+Terms delta_terms(double g, double k, double beta) {
+  return {std::exp(g), beta * k, -k * std::exp(g), beta * k};
+}
+
+// Each op gives its calls, its inputs in their order, and its terms at element i of a [T, K] array.
+struct Kda {
+  using Inputs = KdaInputs;
+  using Gradients = KdaGradients;
+  static constexpr auto kSavedBytes = kda_saved_bytes;
+  static constexpr auto kForwardBytes = kda_forward_workspace_bytes;
+  static constexpr auto kBackwardBytes = kda_backward_workspace_bytes;
+  static constexpr auto kForward = kda_forward;
+  static constexpr auto kBackward = kda_backward;
+  static constexpr const char* kQuery = "kda: q";
+  static constexpr double kScalePower = -0.5;
+  static KdaOptions options() { return {}; }
+  static auto arrays(Operands& x) { return std::array{&x.q, &x.k, &x.v, &x.g, &x.beta}; }
+  static Terms terms(Operands& x, int i) { return delta_terms(x.g[i], x.k[i], x.beta[i / kKeys]); }
+};
+
+struct GatedDelta {
+  using Inputs = GatedDeltaInputs;
+  using Gradients = GatedDeltaGradients;
+  static constexpr auto kSavedBytes = gated_delta_saved_bytes;
+  static constexpr auto kForwardBytes = gated_delta_forward_workspace_bytes;
+  static constexpr auto kBackwardBytes = gated_delta_backward_workspace_bytes;
+  static constexpr auto kForward = gated_delta_forward;
+  static constexpr auto kBackward = gated_delta_backward;
+  static constexpr const char* kQuery = "gated_delta: q";
+  static constexpr double kScalePower = -0.5;
+  static GatedDeltaOptions options() { return {}; }
+  static auto arrays(Operands& x) { return std::array{&x.q, &x.k, &x.v, &x.head_g, &x.beta}; }
+  static Terms terms(Operands& x, int i) {
+    return delta_terms(x.head_g[i / kKeys], x.k[i], x.beta[i / kKeys]);
+  }
+};
+
+struct Dplr {
+  using Inputs = DplrInputs;
+  using Gradients = DplrGradients;
+  static constexpr auto kSavedBytes = dplr_saved_bytes;
+  static constexpr auto kForwardBytes = dplr_forward_workspace_bytes;
+  static constexpr auto kBackwardBytes = dplr_backward_workspace_bytes;
+  static constexpr auto kForward = dplr_forward;
+  static constexpr auto kBackward = dplr_backward;
+  static constexpr const char* kQuery = "dplr: q";
+  static constexpr double kScalePower = -0.5;
+  static DplrOptions options() { return {}; }
+  static auto arrays(Operands& x) { return std::array{&x.q, &x.k, &x.v, &x.a, &x.b, &x.g}; }
+  static Terms terms(Operands& x, int i) { return {std::exp(double{x.g[i]}), x.k[i], x.a[i], x.b[i]}; }
+};
+
+struct Rwkv7 {
+  using Inputs = Rwkv7Inputs;
+  using Gradients = Rwkv7Gradients;
+  static constexpr auto kSavedBytes = rwkv7_saved_bytes;
+  static constexpr auto kForwardBytes = rwkv7_forward_workspace_bytes;
+  static constexpr auto kBackwardBytes = rwkv7_backward_workspace_bytes;
+  static constexpr auto kForward = rwkv7_forward;
+  static constexpr auto kBackward = rwkv7_backward;
+  static constexpr const char* kQuery = "rwkv7: r";
+  static constexpr double kScalePower = 0;
+  static Rwkv7Options options() { return {}; }
+  static auto arrays(Operands& x) { return std::array{&x.q, &x.g, &x.k, &x.v, &x.a, &x.b}; }
+  static Terms terms(Operands& x, int i) { return Dplr::terms(x, i); }
+};
+
+struct Rwkv7KeyRate : Rwkv7 {
+  static Rwkv7Options options() { return {{}, LowRank::kKeyRate}; }
+  static Terms terms(Operands& x, int i) {
+    return {std::exp(double{x.g[i]}), x.k[i], -x.a[i], double{x.a[i]} * x.b[i]};
+  }
+};
+
+// An op's Inputs or Gradients.
+template <typename Struct, typename Op>
+Struct views_of(Operands& x) {
+  return std::apply([](auto*... array) { return Struct{array->view()...}; }, Op::arrays(x));
+}
 
 template <typename Error, typename Call>
 std::string refusal(Call call) {
@@ -86,16 +177,19 @@ void expect_near(Array& actual, const std::vector<double>& expected) {
   for (std::size_t i = 0; i < expected.size(); ++i) ASSERT_NEAR(actual.values()[i], expected[i], 2e-6) << i;
 }
 
-class KdaApi : public testing::Test {
+template <typename Op>
+class Api : public testing::Test {
  protected:
   struct Exact {
     std::vector<double> o, state;
   };
 
-  KdaApi() {
+  Api() {
     for (Array* array : {&x.q, &x.k, &x.v, &x.state, &d_o}) draw(*array, -0.4F, 0.4F);
     draw(x.g, -0.2F, 0.0F);
     draw(x.beta, 0.0F, 1.0F);
+    draw(x.head_g, -0.2F, 0.0F);
+    for (Array* array : {&x.a, &x.b}) draw(*array, -0.3F, 0.3F);
     options.initial_state = x.state.view();
   }
 
@@ -104,20 +198,20 @@ class KdaApi : public testing::Test {
   }
 
   Exact definition() {
-    Exact exact{{}, {x.state.values().begin(), x.state.values().end()}};
-    for (int t = 0; t < kTokens; ++t) {
+    Exact exact{std::vector<double>(o.values().size()), {x.state.values().begin(), x.state.values().end()}};
+    const double scale = std::pow(kKeys, Op::kScalePower);
+    for (int step = 0; step < kTokens; ++step) {
+      const int t = options.reverse ? kTokens - 1 - step : step;
+      std::array<Terms, kKeys> terms{};
+      for (int i = 0; i < kKeys; ++i) terms[i] = Op::terms(x, t * kKeys + i);
       for (int j = 0; j < kValues; ++j) {
-        double error = x.v[t * kValues + j];
+        double read = 0;
+        for (int i = 0; i < kKeys; ++i) read += terms[i].a * exact.state[i * kValues + j];
         for (int i = 0; i < kKeys; ++i) {
-          exact.state[i * kValues + j] *= std::exp(double{x.g[t * kKeys + i]});
-          error -= exact.state[i * kValues + j] * x.k[t * kKeys + i];
+          double& state = exact.state[i * kValues + j];
+          state = terms[i].decay * state + terms[i].b * read + terms[i].k * x.v[t * kValues + j];
+          exact.o[t * kValues + j] += scale * state * x.q[t * kKeys + i];
         }
-        double sum = 0;
-        for (int i = 0; i < kKeys; ++i) {
-          exact.state[i * kValues + j] += error * x.beta[t] * x.k[t * kKeys + i];
-          sum += exact.state[i * kValues + j] * x.q[t * kKeys + i];
-        }
-        exact.o.push_back(sum / std::sqrt(kKeys));
       }
     }
     return exact;
@@ -137,21 +231,47 @@ class KdaApi : public testing::Test {
     return (loss[1] - loss[0]) / (ends[1] - ends[0]);
   }
 
-  void forward(const KdaOutputs& outputs) {
-    Memory workspace(kda_forward_workspace_bytes(inputs, options));
-    kda_forward(inputs, options, outputs, {workspace.buffer()});
+  void forward(const RecurrenceOutputs& outputs) {
+    Memory workspace(Op::kForwardBytes(inputs, options));
+    Op::kForward(inputs, options, outputs, {workspace.buffer()});
   }
 
   Operands backward(Buffer saved) {
     Operands d;
-    Memory workspace(kda_backward_workspace_bytes(inputs, options, saved.bytes > 0));
-    kda_backward(inputs, options, {.o = d_o.view(), .saved = saved},
-                 {d.q.view(), d.k.view(), d.v.view(), d.g.view(), d.beta.view(), d.state.view()},
-                 {workspace.buffer()});
+    auto gradients = views_of<typename Op::Gradients, Op>(d);
+    gradients.initial_state = d.state.view();
+    Memory workspace(Op::kBackwardBytes(inputs, options, saved.bytes > 0));
+    Op::kBackward(inputs, options, {.o = d_o.view(), .saved = saved}, gradients, {workspace.buffer()});
     return d;
   }
 
-  std::string forward_refusal(const KdaOutputs& outputs) {
+  void expect_definition_in_place() {
+    const Exact exact = definition();
+    forward({o.view(), x.state.view()});
+    expect_near(o, exact.o);
+    expect_near(x.state, exact.state);
+  }
+
+  void expect_slopes(Array& gradient, Array& input) {
+    for (std::size_t i = 0; i < input.values().size(); i += 7) {
+      ASSERT_NEAR(gradient.values()[i], slope(input.values()[i]), 1e-6) << "at " << i;
+    }
+  }
+
+  void expect_finite_differences() {
+    Memory saved(Op::kSavedBytes(inputs, options));
+    forward({.o = o.view(), .saved = saved.buffer()});
+    for (const Buffer& buffer : {saved.buffer(), Buffer{}}) {
+      Operands gradients = backward(buffer);
+      expect_slopes(gradients.state, x.state);
+      for (std::size_t n = 0; n < Op::arrays(x).size(); ++n) {
+        SCOPED_TRACE("input " + std::to_string(n));
+        expect_slopes(*Op::arrays(gradients)[n], *Op::arrays(x)[n]);
+      }
+    }
+  }
+
+  std::string forward_refusal(const RecurrenceOutputs& outputs) {
     return refusal<std::invalid_argument>([&] { forward(outputs); });
   }
 
@@ -159,48 +279,64 @@ class KdaApi : public testing::Test {
   Operands x;
   Array o{1, kTokens, 1, kValues};
   Array d_o{1, kTokens, 1, kValues};
-  KdaInputs inputs{x.q.view(), x.k.view(), x.v.view(), x.g.view(), x.beta.view()};
-  KdaOptions options;
+  typename Op::Inputs inputs = views_of<typename Op::Inputs, Op>(x);
+  decltype(Op::options()) options = Op::options();
 };
 
-TEST_F(KdaApi, UpdatesTheStateInPlace) {
-  const Exact exact = definition();
-  forward({o.view(), x.state.view()});
-  expect_near(o, exact.o);
-  expect_near(x.state, exact.state);
+using Ops = testing::Types<Kda, GatedDelta, Dplr, Rwkv7, Rwkv7KeyRate>;
+TYPED_TEST_SUITE(Api, Ops);
+
+TYPED_TEST(Api, UpdatesTheStateInPlace) { this->expect_definition_in_place(); }
+
+TYPED_TEST(Api, GradientsMatchFiniteDifferencesWithAndWithoutSavedMemory) {
+  this->expect_finite_differences();
 }
 
-TEST_F(KdaApi, GradientsMatchFiniteDifferencesWithAndWithoutSavedMemory) {
-  Memory saved(kda_saved_bytes(inputs, options));
-  forward({.o = o.view(), .saved = saved.buffer()});
-  for (const Buffer& buffer : {saved.buffer(), Buffer{}}) {
-    Operands gradients = backward(buffer);
-    for (std::size_t n = 0; n < x.all().size(); ++n) {
-      std::vector<float>& input = x.all()[n]->values();
-      for (std::size_t i = 0; i < input.size(); i += 7) {
-        ASSERT_NEAR(gradients.all()[n]->values()[i], slope(input[i]), 1e-6) << "input " << n << " at " << i;
-      }
-    }
+TYPED_TEST(Api, RunsInReverse) {
+  this->options.reverse = true;
+  this->expect_finite_differences();
+  this->expect_definition_in_place();
+}
+
+TYPED_TEST(Api, WritesThroughNegativeStrides) {
+  for (const bool reverse : {false, true}) {
+    this->options.reverse = reverse;
+    MutableTensor backwards = this->o.view();
+    backwards.data = &this->o.values().back();
+    for (std::int64_t& stride : backwards.strides) stride = -stride;
+    this->forward({backwards});
+    std::ranges::reverse(this->o.values());
+    expect_near(this->o, this->definition().o);
   }
 }
 
-TEST_F(KdaApi, WritesThroughNegativeStrides) {
-  MutableTensor backwards = o.view();
-  backwards.data = &o.values().back();
-  for (std::int64_t& stride : backwards.strides) stride = -stride;
-  forward({backwards});
-  std::ranges::reverse(o.values());
-  expect_near(o, definition().o);
+TYPED_TEST(Api, SizeQueriesNeedNoMemory) {
+  using Op = TypeParam;
+  const auto describe = [](Array* array) {
+    Tensor tensor = array->view();
+    tensor.data = nullptr;
+    return tensor;
+  };
+  const auto bare = std::apply([&](auto*... array) { return typename Op::Inputs{describe(array)...}; },
+                               Op::arrays(this->x));
+  this->options.reverse = true;
+  const auto sizes = [&](const typename Op::Inputs& of) {
+    return std::array{Op::kSavedBytes(of, this->options), Op::kForwardBytes(of, this->options),
+                      Op::kBackwardBytes(of, this->options, false)};
+  };
+  EXPECT_EQ(sizes(bare), sizes(this->inputs));
+  this->inputs = bare;
+  EXPECT_EQ(this->forward_refusal({this->o.view()}),
+            std::string(Op::kQuery) + " has a null address; expected memory for its elements");
 }
 
-TEST_F(KdaApi, SizeQueriesNeedNoMemory) {
-  KdaInputs bare = inputs;
-  for (Tensor* tensor : {&bare.q, &bare.k, &bare.v, &bare.g, &bare.beta}) tensor->data = nullptr;
-  EXPECT_EQ(kda_saved_bytes(bare, options), kda_saved_bytes(inputs, options));
-  EXPECT_EQ(kda_forward_workspace_bytes(bare, options), kda_forward_workspace_bytes(inputs, options));
-  inputs = bare;
-  EXPECT_EQ(forward_refusal({o.view()}), "kda: q has a null address; expected memory for its elements");
-}
+using KdaApi = Api<Kda>;
+using GatedDeltaApi = Api<GatedDelta>;
+using DplrApi = Api<Dplr>;
+using Rwkv7Api = Api<Rwkv7>;
+
+static_assert(std::is_same_v<KdaOutputs, RecurrenceOutputs>);
+static_assert(std::is_same_v<KdaOutputGradients, RecurrenceOutputGradients>);
 
 TEST_F(KdaApi, RefusesBadBuffers) {
   const std::size_t needed = kda_forward_workspace_bytes(inputs, options);
@@ -248,6 +384,43 @@ TEST_F(KdaApi, ARefusedCallWritesNothing) {
             "kda: cu_seqlens has 71 at index 1; expected 0 to 70, since offsets never fall and never pass T");
   EXPECT_EQ(x.state.values(), state);
   EXPECT_TRUE(std::ranges::all_of(o.values(), [](float value) { return std::isnan(value); }));
+}
+
+TEST_F(GatedDeltaApi, RefusesADecayOrABiasForEachChannel) {
+  Array bias{1, kKeys};
+  options.gate = Gate{.dt_bias = bias.view()};
+  EXPECT_EQ(forward_refusal({o.view()}), "gated_delta: dt_bias has shape [1, 12]; expected [heads] = [1]");
+  inputs.g = x.g.view();
+  EXPECT_EQ(forward_refusal({o.view()}),
+            "gated_delta: g has shape [1, 70, 1, 12]; expected [B, T, HV] = [1, 70, 1]");
+}
+
+TEST_F(DplrApi, RefusesGradientsThatOverlap) {
+  Operands d;
+  auto gradients = views_of<DplrGradients, Dplr>(d);
+  const auto refused = [&] {
+    return refusal<std::invalid_argument>(
+        [&] { dplr_backward(inputs, options, {d_o.view()}, gradients, {}); });
+  };
+  gradients.b = gradients.a;
+  EXPECT_EQ(refused(), "dplr: b's gradient overlaps a's gradient; expected memory of its own");
+  gradients.a = x.b.view();
+  EXPECT_EQ(refused(), "dplr: a's gradient overlaps b; expected memory of its own");
+}
+
+TEST_F(Rwkv7Api, ErrorsUseItsOwnNames) {
+  Operands d;
+  auto gradients = views_of<Rwkv7Gradients, Rwkv7>(d);
+  const auto refused = [&] {
+    return refusal<std::invalid_argument>(
+        [&] { rwkv7_backward(inputs, options, {d_o.view()}, gradients, {}); });
+  };
+  gradients.w.dtype = DType::kBFloat16;
+  EXPECT_EQ(refused(), "rwkv7: w's gradient has dtype bfloat16; expected float32, like w");
+  gradients.r = x.g.view();
+  EXPECT_EQ(refused(), "rwkv7: r's gradient overlaps w; expected memory of its own");
+  inputs.b.device = {DeviceType::kCuda, 0};
+  EXPECT_EQ(refused(), "rwkv7: b is on cuda:0; expected cpu, like r");
 }
 
 // At raw = 0 the softplus is ln 2 and its slope is 1/2.

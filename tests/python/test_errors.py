@@ -14,7 +14,7 @@ pytestmark = pytest.mark.paths(*DEFAULT_PATHS)
 ANY_FLOAT = "float32, float16 or bfloat16"
 ANY_DTYPE = f"{ANY_FLOAT} for values, and int32 or int64 for offsets"
 
-# B = 1, T = 5, H = 2, HV = 4, K = 8 and V = 6.
+# B = 1, T = 5, H = 2, HV = 4, K = 8 and V = 6. DPLR and RWKV-7 have no HV.
 KDA = {
     "q": zeros(1, 5, 2, 8),
     "k": zeros(1, 5, 2, 8),
@@ -22,6 +22,10 @@ KDA = {
     "g": zeros(1, 5, 4, 8),
     "beta": zeros(1, 5, 4),
 }
+GATED_DELTA = KDA | {"g": zeros(1, 5, 4)}
+DPLR = {name: zeros(1, 5, 2, 6 if name == "v" else 8) for name in "qkvabg"}
+RWKV7 = {name: zeros(1, 5, 2, 6 if name == "v" else 8) for name in "rwkvab"}
+CALLS = {"kda": KDA, "gated_delta": GATED_DELTA, "dplr": DPLR, "rwkv7": RWKV7}
 GATE = {"raw": zeros(1, 5, 4, 8)}
 
 
@@ -30,7 +34,7 @@ def offsets(*values):
 
 
 def wrong(error, message, **changes):
-    return pytest.param(changes, error, message, id=message.partition(";")[0])
+    return changes, error, message
 
 
 def wrong_shape(name, shape, wanted, **others):
@@ -41,49 +45,98 @@ def wrong_gate(error, message, **fields):
     return wrong(error, message, gate=hw.Gate(**fields))
 
 
+def each_error(errors):
+    ids = [message.partition(";")[0] for *_, message in errors]
+    return pytest.mark.parametrize(("changes", "error", "message"), errors, ids=ids)
+
+
 # fmt: off
-KDA_ERRORS = [
-    wrong_shape("q", [5, 2, 8], "[B, T, H, K]"),
-    wrong_shape("q", [1, 5, 0, 8], "H from 1 to 1048576"),
-    wrong_shape("q", [1, 5, 2, 257], "a head size K from 1 to 256"),
-    wrong_shape("k", [1, 5, 2, 7], "[B, T, H, K] = [1, 5, 2, 8]"),
+def recurrence_errors(call, q, g):
+    """What every op refuses. It has these names for its query and its decay."""
+    heads = call["v"].shape[2]
+    return [
+        wrong_shape(q, [5, 2, 8], "[B, T, H, K]"),
+        wrong_shape(q, [1, 5, 0, 8], "H from 1 to 1048576"),
+        wrong_shape(q, [1, 5, 2, 257], "a head size K from 1 to 256"),
+        wrong_shape("k", [1, 5, 2, 7], "[B, T, H, K] = [1, 5, 2, 8]"),
+        wrong_shape("v", [1, 5, heads, 257], "a head size V from 1 to 256"),
+        wrong(ValueError, "cu_seqlens has shape [1, 2]; expected [N + 1]", cu_seqlens=offsets(0, 5)[None]),
+        wrong(ValueError, "cu_seqlens has shape [0]; expected at least one offset", cu_seqlens=offsets()),
+        wrong(ValueError, f"{q} has shape [2, 5, 2, 8]; expected a batch of 1 with cu_seqlens",
+              cu_seqlens=offsets(0, 5), **{name: torch.cat([x, x]) for name, x in call.items()}),
+        *(wrong(ValueError,
+                "cu_seqlens has 2 at index 2; expected 3 to 5, since offsets never fall and never pass T",
+                cu_seqlens=offsets(0, 3, 2), reverse=reverse) for reverse in (False, True)),
+        wrong(TypeError, f"{q} has dtype float64; expected {ANY_DTYPE}", **{q: call[q].double()}),
+        wrong(TypeError, f"k has dtype bfloat16; expected float32, like {q}", k=call["k"].bfloat16()),
+        wrong(TypeError, f"v has dtype float16; expected float32, like {q}", v=call["v"].half()),
+        wrong(TypeError, f"{g} has dtype int32; expected {ANY_FLOAT}", **{g: call[g].int()}),
+        wrong(TypeError, "initial_state has dtype float16; expected float32",
+              initial_state=zeros(1, heads, 8, 6).half()),
+        wrong(TypeError, "cu_seqlens has dtype float32; expected int32 or int64", cu_seqlens=zeros(2)),
+        *(wrong(TypeError, f"{name} is None; expected a tensor", **{name: None}) for name in call),
+        wrong(TypeError, "cu_seqlens has type list; expected a tensor", cu_seqlens=[0, 5]),
+        wrong(TypeError, "scale has type str; expected a float", scale="1"),
+        wrong(TypeError, "scale has type Tensor; expected a float", scale=zeros(())),
+        wrong(TypeError, "reverse has type str; expected a bool", reverse="yes"),
+        wrong(ValueError, "scale is inf; expected a finite number", scale=math.inf),
+        wrong(ValueError, "state_layout is 'KV'; expected 'kv' or 'vk'", state_layout="KV"),
+    ]
+
+
+def low_rank_errors(q, g):
+    return [
+        *(wrong_shape(name, [1, 5, 2, 1], "[B, T, H, K] = [1, 5, 2, 8]") for name in ("a", "b", g)),
+        wrong_shape(g, [1, 5, 2], "[B, T, H, K] = [1, 5, 2, 8]"),
+        wrong_shape("v", [1, 5, 4, 6], "[B, T, H, V] = [1, 5, 2, *]"),
+        wrong_shape("initial_state", [1, 2, 6, 8], "[N, H, K, V] = [1, 2, 8, 6]"),
+        wrong_shape("initial_state", [1, 2, 8, 6], "[N, H, V, K] = [1, 2, 6, 8]", state_layout="vk"),
+        *(wrong(TypeError, f"{name} has dtype float16; expected float32, like {q}",
+                **{name: DPLR[name].half()}) for name in "ab"),
+    ]
+
+
+BETA_ERRORS = [
     wrong_shape("v", [5, 4, 6], "[B, T, HV, V] = [1, 5, *, *]"),
     wrong_shape("v", [1, 4, 5, 6], "[B, T, HV, V] = [1, 5, *, *]"),
     wrong_shape("v", [1, 5, 3, 6], "HV to be a multiple of q's 2 heads"),
-    wrong_shape("v", [1, 5, 4, 257], "a head size V from 1 to 256"),
-    wrong_shape("g", [1, 5, 2, 8], "[B, T, HV, K] = [1, 5, 4, 8]"),
     wrong_shape("beta", [1, 5], "[B, T, HV] = [1, 5, 4]"),
     wrong_shape("beta", [1, 5, 4, 1], "[B, T, HV, V] = [1, 5, 4, 6]"),
     wrong_shape("initial_state", [1, 4, 6, 8], "[N, HV, K, V] = [1, 4, 8, 6]"),
     wrong_shape("initial_state", [1, 4, 8, 6], "[N, HV, V, K] = [1, 4, 6, 8]", state_layout="vk"),
     wrong_shape("initial_state", [1, 4, 8, 6], "[N, HV, K, V] = [2, 4, 8, 6]", cu_seqlens=offsets(0, 2, 5)),
-    wrong(ValueError, "cu_seqlens has shape [1, 2]; expected [N + 1]", cu_seqlens=offsets(0, 5)[None]),
-    wrong(ValueError, "cu_seqlens has shape [0]; expected at least one offset", cu_seqlens=offsets()),
-    wrong(ValueError, "q has shape [2, 5, 2, 8]; expected a batch of 1 with cu_seqlens",
-          cu_seqlens=offsets(0, 5), **{name: torch.cat([x, x]) for name, x in KDA.items()}),
-    wrong(ValueError,
-          "cu_seqlens has 2 at index 2; expected 3 to 5, since offsets never fall and never pass T",
-          cu_seqlens=offsets(0, 3, 2)),
-    wrong(TypeError, f"q has dtype float64; expected {ANY_DTYPE}", q=KDA["q"].double()),
-    wrong(TypeError, "k has dtype bfloat16; expected float32, like q", k=KDA["k"].bfloat16()),
-    wrong(TypeError, f"g has dtype int32; expected {ANY_FLOAT}", g=KDA["g"].int()),
     wrong(TypeError, f"beta has dtype bool; expected {ANY_DTYPE}", beta=KDA["beta"].bool()),
-    wrong(TypeError, "initial_state has dtype float16; expected float32",
-          initial_state=zeros(1, 4, 8, 6).half()),
-    wrong(TypeError, "cu_seqlens has dtype float32; expected int32 or int64", cu_seqlens=zeros(2)),
-    *(wrong(TypeError, f"{name} is None; expected a tensor", **{name: None}) for name in KDA),
-    wrong(TypeError, "cu_seqlens has type list; expected a tensor", cu_seqlens=[0, 5]),
-    wrong(TypeError, "scale has type str; expected a float", scale="1"),
-    wrong(TypeError, "scale has type Tensor; expected a float", scale=zeros(())),
     wrong(TypeError, "qk_l2norm is None; expected a bool", qk_l2norm=None),
     wrong(TypeError, "gate has type bool; expected a headwater.Gate or None", gate=True),
-    wrong(ValueError, "scale is inf; expected a finite number", scale=math.inf),
-    wrong(ValueError, "state_layout is 'KV'; expected 'kv' or 'vk'", state_layout="KV"),
     wrong(ValueError, "beta_activation is True; expected None, 'sigmoid' or 'double_sigmoid'",
           beta_activation=True),
     wrong_gate(ValueError, "A_log has shape [2]; expected [heads] = [4]", A_log=zeros(2)),
-    wrong_gate(ValueError, "dt_bias has shape [4]; expected [heads * K] = [32]", dt_bias=zeros(4)),
     wrong_gate(ValueError, "lower_bound is 0; expected a negative, finite number", lower_bound=0.0),
+]
+
+KDA_ERRORS = [
+    *recurrence_errors(KDA, "q", "g"),
+    *BETA_ERRORS,
+    wrong_shape("g", [1, 5, 2, 8], "[B, T, HV, K] = [1, 5, 4, 8]"),
+    wrong_shape("g", [1, 5, 4], "[B, T, HV, K] = [1, 5, 4, 8]"),
+    wrong_gate(ValueError, "dt_bias has shape [4]; expected [heads * K] = [32]", dt_bias=zeros(4)),
+]
+
+GATED_DELTA_ERRORS = [
+    *recurrence_errors(GATED_DELTA, "q", "g"),
+    *BETA_ERRORS,
+    wrong_shape("g", [1, 5, 2], "[B, T, HV] = [1, 5, 4]"),
+    wrong_shape("g", [1, 5, 4, 8], "[B, T, HV] = [1, 5, 4]"),
+    wrong_gate(ValueError, "dt_bias has shape [32]; expected [heads] = [4]", dt_bias=zeros(32)),
+    wrong_gate(ValueError, "dt_bias has shape [4, 8]; expected [heads] = [4]", dt_bias=zeros(4, 8)),
+]
+
+DPLR_ERRORS = [*recurrence_errors(DPLR, "q", "g"), *low_rank_errors("q", "g")]
+
+RWKV7_ERRORS = [
+    *recurrence_errors(RWKV7, "r", "w"),
+    *low_rank_errors("r", "w"),
+    wrong(ValueError, "low_rank is 'kk'; expected 'ab' or 'key_rate'", low_rank="kk"),
 ]
 
 GATE_ERRORS = [
@@ -123,21 +176,41 @@ def refusal(op, arguments, error, device, training=False):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
-@pytest.mark.parametrize(("changes", "error", "message"), KDA_ERRORS)
+each_mode = pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+
+
+@each_mode
+@each_error(KDA_ERRORS)
 def test_kda(changes, error, message, training, device):
     assert refusal(hw.kda, KDA | changes, error, device, training) == f"kda: {message}"
 
 
-@pytest.mark.parametrize(
-    ("changes", "error", "message"),
-    [*GATE_ERRORS, wrong_shape("raw", [8], "[..., H, K], with up to two leading axes")],
-)
+@each_mode
+@each_error(GATED_DELTA_ERRORS)
+def test_gated_delta(changes, error, message, training, device):
+    assert (
+        refusal(hw.gated_delta, GATED_DELTA | changes, error, device, training) == f"gated_delta: {message}"
+    )
+
+
+@each_mode
+@each_error(DPLR_ERRORS)
+def test_dplr(changes, error, message, training, device):
+    assert refusal(hw.dplr, DPLR | changes, error, device, training) == f"dplr: {message}"
+
+
+@each_mode
+@each_error(RWKV7_ERRORS)
+def test_rwkv7(changes, error, message, training, device):
+    assert refusal(hw.rwkv7, RWKV7 | changes, error, device, training) == f"rwkv7: {message}"
+
+
+@each_error([*GATE_ERRORS, wrong_shape("raw", [8], "[..., H, K], with up to two leading axes")])
 def test_gate(changes, error, message, device):
     assert refusal(hw.kda_gate, GATE | changes, error, device) == f"kda_gate: {message}"
 
 
-@pytest.mark.parametrize(("changes", "error", "message"), GATE_ERRORS + CUMSUM_ERRORS)
+@each_error(GATE_ERRORS + CUMSUM_ERRORS)
 def test_gate_cumsum(changes, error, message, device):
     assert refusal(hw.kda_gate_cumsum, GATE | changes, error, device) == f"kda_gate_cumsum: {message}"
 
@@ -149,15 +222,22 @@ def test_a_tensor_left_on_the_cpu(stray, device):
         hw.kda(**{name: x.to(device) for name, x in KDA.items()} | stray)
 
 
-def test_an_unknown_option():
-    with pytest.raises(TypeError, match=r"kda\(\).*'chunk_size'"):
-        hw.kda(**KDA, chunk_size=64)
+@pytest.mark.parametrize(
+    ("op", "option"),
+    [*((op, "chunk_size") for op in CALLS), ("dplr", "qk_l2norm"), ("dplr", "low_rank"), ("rwkv7", "gate")],
+)
+def test_an_unknown_option(op, option):
+    with pytest.raises(TypeError, match=rf"{op}\(\).*'{option}'"):
+        getattr(hw, op)(**CALLS[op], **{option: None})
 
 
-def test_beta_per_channel_has_no_gradient(device):
-    arguments = {name: place(x, device, True) for name, x in (KDA | {"beta": zeros(1, 5, 4, 6)}).items()}
-    o, _ = hw.kda(**arguments)
-    with pytest.raises(ValueError, match=r"kda: beta has shape \[1, 5, 4, 6\]; .* in the backward pass"):
+@pytest.mark.parametrize("op", ["kda", "gated_delta"])
+def test_beta_per_channel_has_no_gradient(op, device):
+    arguments = {
+        name: place(x, device, True) for name, x in (CALLS[op] | {"beta": zeros(1, 5, 4, 6)}).items()
+    }
+    o, _ = getattr(hw, op)(**arguments)
+    with pytest.raises(ValueError, match=rf"{op}: beta has shape \[1, 5, 4, 6\]; .* in the backward pass"):
         o.sum().backward()
 
 
@@ -167,11 +247,11 @@ def test_the_cumulative_sum_has_no_gradient(device):
         sums.sum().backward()
 
 
-@pytest.mark.parametrize("op", ["kda", "kda_gate"])
+@pytest.mark.parametrize("op", [*CALLS, "kda_gate"])
 def test_there_is_no_second_derivative(op, device):
-    arguments = {name: place(x, device, True) for name, x in KDA.items()}
-    out = hw.kda(**arguments)[0] if op == "kda" else hw.kda_gate(arguments["g"])
-    (gradient,) = torch.autograd.grad(out.sum(), arguments["g"], create_graph=True)
+    inputs = [place(x, device, True) for x in CALLS.get(op, GATE).values()]
+    out = getattr(hw, op)(*inputs)[0]
+    (gradient,) = torch.autograd.grad(out.sum(), inputs[-1], create_graph=True)
     with pytest.raises(NotImplementedError, match=f"{op}: double backward is not supported"):
         gradient.sum().backward()
 
