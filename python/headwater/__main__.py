@@ -10,6 +10,7 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 import headwater
 from headwater import reference, runtime
@@ -20,17 +21,31 @@ _TOKENS, _HEADS, _DIM = 256, 4, 128
 _LIMITS = {torch.float32: (2e-5, 1e-4), torch.bfloat16: (5e-3, 7e-3)}
 
 Inputs = dict[str, Tensor]
+Op = Callable[..., Sequence[Tensor]]
 
 
 def _kda(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
-    results: Sequence[Tensor] = library.kda(
-        *(x[name] for name in ("q", "k", "v", "g", "beta")),
-        initial_state=x["state"],
-        qk_l2norm=True,
-        gate=headwater.Gate(x["A_log"], x["dt_bias"]),
-        beta_activation="sigmoid",
-    )
-    return results
+    return _fused(library.kda, x, x["g"], x["dt_bias"])
+
+
+def _gated_delta(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
+    return _fused(library.gated_delta, x, x["head_g"], x["head_dt_bias"])
+
+
+def _fused(op: Op, x: Inputs, g: Tensor, dt_bias: Tensor) -> Sequence[Tensor]:
+    options = {"qk_l2norm": True, "gate": headwater.Gate(x["A_log"], dt_bias), "beta_activation": "sigmoid"}
+    return op(x["q"], x["k"], x["v"], g, x["beta"], initial_state=x["state"], **options)
+
+
+def _dplr(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
+    op: Op = library.dplr
+    return op(*(x[name] for name in ("q", "unit_k", "v", "a", "b", "w")), initial_state=x["state"])
+
+
+def _rwkv7(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
+    op: Op = library.rwkv7
+    inputs = (x[name] for name in ("q", "w", "unit_k", "v", "kk", "rate"))
+    return op(*inputs, initial_state=x["state"], low_rank="key_rate")
 
 
 def _gate(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
@@ -60,10 +75,19 @@ class Check:
         return [gradient for gradient in gradients if gradient is not None]
 
 
+def _three_ways(name: str, forward: Callable[[ModuleType, Inputs], Sequence[Tensor]]) -> Sequence[Check]:
+    return (
+        Check(f"{name} prefill", forward),
+        Check(f"{name} train", forward, backward=True),
+        Check(f"{name} decode", forward, tokens=1),
+    )
+
+
 _CHECKS = (
-    Check("kda prefill", _kda),
-    Check("kda train", _kda, backward=True),
-    Check("kda decode", _kda, tokens=1),
+    *_three_ways("kda", _kda),
+    *_three_ways("gated_delta", _gated_delta),
+    *_three_ways("dplr", _dplr),
+    *_three_ways("rwkv7", _rwkv7),
     Check("kda_gate", _gate),
     Check("kda_gate train", _gate, backward=True),
     Check("kda_gate_cumsum", _cumsum),
@@ -73,12 +97,19 @@ _CHECKS = (
 def _draw_inputs(tokens: int, dtype: torch.dtype) -> Inputs:
     """As a model starts: slow channels beside steep ones."""
     torch.manual_seed(0)
-    steps = torch.empty(_HEADS, _DIM).uniform_(math.log(0.001), math.log(0.1)).exp()
-    return {name: torch.randn(1, tokens, _HEADS, _DIM).to(dtype) for name in "qkvg"} | {
-        "beta": torch.randn(1, tokens, _HEADS).to(dtype),
+    shape = (1, tokens, _HEADS, _DIM)
+    dt_bias = torch.empty(_HEADS, _DIM).uniform_(math.log(0.001), math.log(0.1)).exp().expm1().log()
+    unit_k, kk = normalize(torch.randn(2, *shape), dim=-1)
+    rate = torch.randn(shape).sigmoid()
+    values = {name: torch.randn(shape) for name in "qkvg"}
+    values |= {name: torch.randn(shape[:3]) for name in ("beta", "head_g")}
+    values |= {"unit_k": unit_k, "kk": kk, "rate": rate, "a": -kk, "b": kk * rate}
+    return {name: x.to(dtype) for name, x in values.items()} | {
+        "w": -math.exp(-0.5) * (torch.randn(shape) + dt_bias).sigmoid(),
         "state": torch.randn(1, _HEADS, _DIM, _DIM) / math.sqrt(_DIM),
         "A_log": torch.empty(_HEADS).uniform_(1, 16).log(),
-        "dt_bias": steps.expm1().log(),
+        "dt_bias": dt_bias,
+        "head_dt_bias": dt_bias[:, 0],
     }
 
 
@@ -110,7 +141,7 @@ def _report(check: Check, dtype: torch.dtype, devices: Sequence[str]) -> int:
         passed = error <= limit
         failures += not passed
         print(
-            f"{check.name:<17}{device:<8}{str(dtype).removeprefix('torch.'):<10}{error:>8.1e}{limit:>9.0e}"
+            f"{check.name:<21}{device:<8}{str(dtype).removeprefix('torch.'):<10}{error:>8.1e}{limit:>9.0e}"
             f"{_milliseconds(check, moved):>9.3f}  {'ok' if passed else 'FAILED'}",
             flush=True,
         )
@@ -149,7 +180,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(
         f"\n{_TOKENS} tokens, {_HEADS} heads of {_DIM}. The error is the worst relative L2 against float64.\n"
     )
-    print(f"{'op':<17}{'device':<8}{'dtype':<10}{'error':>8}{'limit':>9}{'ms':>9}")
+    print(f"{'op':<21}{'device':<8}{'dtype':<10}{'error':>8}{'limit':>9}{'ms':>9}")
     failures = sum(_report(check, dtype, devices) for check in _CHECKS for dtype in _LIMITS)
     print(f"\nFailed checks: {failures}." if failures else "\nAll checks passed.")
     return 1 if failures else 0

@@ -13,7 +13,9 @@ from harness.paths import DEFAULT_PATHS
 import headwater as hw
 from headwater import __main__ as cli
 
-OPS = ("kda prefill", "kda train", "kda decode", "kda_gate", "kda_gate train", "kda_gate_cumsum")
+MIXERS = ("kda", "gated_delta", "dplr", "rwkv7")
+WAYS = ("prefill", "train", "decode")
+OPS = (*(f"{op} {way}" for op in MIXERS for way in WAYS), "kda_gate", "kda_gate train", "kda_gate_cumsum")
 
 
 def run_elsewhere(directory, *args, **variables):
@@ -43,9 +45,18 @@ def test_checks_every_op_from_another_directory(device, tmp_path):
 def test_a_wrong_result_fails(factor, monkeypatch, capsys):
     right = hw.kda_gate_cumsum
     monkeypatch.setattr(hw, "kda_gate_cumsum", lambda *args, **options: factor * right(*args, **options))
-    monkeypatch.setattr(cli, "_CHECKS", [check for check in cli._CHECKS if "gate" in check.name])
+    monkeypatch.setattr(cli, "_CHECKS", [check for check in cli._CHECKS if "kda_gate" in check.name])
     assert cli.main(["--device", "cpu"]) == 1
     assert rows(capsys.readouterr().out, "FAILED") == {("kda_gate_cumsum", "cpu")}
+
+
+@pytest.mark.parametrize("op", MIXERS)
+def test_each_mixer_is_checked_under_its_own_name(op, monkeypatch, capsys):
+    right = getattr(hw, op)
+    monkeypatch.setattr(hw, op, lambda *args, **options: [1.01 * x for x in right(*args, **options)])
+    monkeypatch.setattr(cli, "_CHECKS", [check for check in cli._CHECKS if "decode" in check.name])
+    assert cli.main(["--device", "cpu"]) == 1
+    assert rows(capsys.readouterr().out, "FAILED") == {(f"{op} decode", "cpu")}
 
 
 def test_asking_for_an_absent_back_end_says_why(monkeypatch, capsys):
