@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from pydoc_data.topics import topics
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ from tqdm import tqdm
 import headwater as hw
 from headwater import reference
 
-from .model import Kda, LanguageModel
+from .mixers import MIXERS
+from .model import LanguageModel
 
 BATCH = 16
 CONTEXT = 128
@@ -40,9 +42,9 @@ def read_text(path: Path | None) -> bytes:
     return text
 
 
-def new_model(kda: Kda, device: str) -> LanguageModel:
+def new_model(mixer: str, library: ModuleType, device: str) -> LanguageModel:
     torch.manual_seed(0)
-    return LanguageModel(kda).to(device)
+    return LanguageModel(mixer, library).to(device)
 
 
 def batches(text: Tensor) -> Iterator[Tensor]:
@@ -95,6 +97,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     has_gpu = hw.runtime.built_with_cuda() and torch.cuda.is_available()
     parser = argparse.ArgumentParser("python -m examples.demo", description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's own help text")
+    parser.add_argument("--mixer", choices=MIXERS, default="kda", help="default: %(default)s")
     parser.add_argument("--steps", type=int, default=600, help="default: %(default)s")
     parser.add_argument("--prompt", help="default: the start of the text")
     parser.add_argument("--generate", type=int, default=400, metavar="BYTES", help="default: %(default)s")
@@ -113,10 +116,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     held_out_bytes = int(HELD_OUT_SHARE * len(text))
     training, held_out = as_tensor(text, args.device).split([len(text) - held_out_bytes, held_out_bytes])
 
-    model = new_model(hw.kda, args.device)
+    model = new_model(args.mixer, hw, args.device)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     source = args.text or "Python's help text"
-    print(f"Training {parameters:,} parameters on {len(text):,} bytes of {source} ({args.device}).")
+    setting = f"{args.mixer}, {args.device}"
+    print(f"Training {parameters:,} parameters on {len(text):,} bytes of {source} ({setting}).")
     before = evaluate(model, held_out)
     losses = []
     for loss in (bar := tqdm(train(model, training, args.steps), total=args.steps, unit="step")):
@@ -125,7 +129,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"Loss on held-out text: {before:.2f} -> {evaluate(model, held_out):.2f} bits per byte.")
 
     print("\nThe first steps again, on the token-by-token definition:\n  step  headwater  reference")
-    expected = train(new_model(reference.kda, args.device), training, args.steps)
+    expected = train(new_model(args.mixer, reference, args.device), training, args.steps)
     for step, (ours, theirs) in enumerate(zip(losses[:COMPARED_STEPS], expected, strict=False), start=1):
         print(f"{step:6}{ours:11.4f}{theirs:11.4f}")
 

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.paths(*DEFAULT_PATHS)
 # The model computes in fp32 on the CPU, and in bf16 on a GPU.
 LIMITS = {"cpu": accuracy.FP32, "cuda": accuracy.ORDINARY}
 
+each_mixer = pytest.mark.parametrize("mixer", ["kda", "gated_delta", "dplr", "rwkv7"])
+
 
 @pytest.fixture
 def text(device, monkeypatch):
@@ -25,17 +27,26 @@ def text(device, monkeypatch):
     return demo.as_tensor(demo.read_text(None), device)
 
 
-def test_the_loss_falls_and_follows_the_definition(text, device):
-    ours = list(demo.train(demo.new_model(hw.kda, device), text, 30))
-    expected = list(islice(demo.train(demo.new_model(reference.kda, device), text, 30), 5))
+@each_mixer
+def test_the_loss_falls_and_follows_the_definition(mixer, text, device):
+    ours = list(demo.train(demo.new_model(mixer, hw, device), text, 30))
+    expected = list(islice(demo.train(demo.new_model(mixer, reference, device), text, 30), 5))
     assert ours[:5] == pytest.approx(expected, rel=LIMITS[device].output)
     assert ours[-1] < 0.6 * ours[0]
 
 
+@each_mixer
+def test_every_parameter_learns(mixer, text, device):
+    model = demo.new_model(mixer, hw, device)
+    demo.bits_per_byte(model, next(demo.batches(text))).backward()
+    assert [name for name, x in model.named_parameters() if x.grad is None or not x.grad.any()] == []
+
+
+@each_mixer
 @pytest.mark.paths("cpu-auto")
 @torch.no_grad()
-def test_decoding_gives_the_logits_of_one_long_call(text, device):
-    model, tokens = demo.new_model(hw.kda, device), text[None, :80].long()
+def test_decoding_gives_the_logits_of_one_long_call(mixer, text, device):
+    model, tokens = demo.new_model(mixer, hw, device), text[None, :80].long()
     pieces, memories = [], None
     for piece in tokens.split([70] + [1] * 10, dim=1):
         logits, memories = model(piece, memories)
@@ -43,12 +54,19 @@ def test_decoding_gives_the_logits_of_one_long_call(text, device):
     assert accuracy.relative_error(torch.cat(pieces, dim=1), model(tokens)[0]) < accuracy.FP32.output
 
 
+@each_mixer
 @pytest.mark.usefixtures("text")
-def test_learns_a_named_file_and_continues_a_prompt(device, tmp_path, capsys, monkeypatch):
+def test_learns_a_named_file_and_continues_a_prompt(mixer, device, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(demo, "COMPARED_STEPS", 1)
+    op, lengths = getattr(hw, mixer), set()
+    monkeypatch.setattr(
+        hw, mixer, lambda q, *args, **options: lengths.add(q.shape[1]) or op(q, *args, **options)
+    )
     path = tmp_path / "river.txt"
     path.write_text("the river runs to the sea. " * 200)
-    demo.main([str(path), "--steps=50", "--prompt=the river", "--generate=17", f"--device={device}"])
+    options = ["--steps=50", "--prompt=the river", "--generate=17", f"--mixer={mixer}", f"--device={device}"]
+    demo.main([str(path), *options])
+    assert lengths == {demo.CONTEXT, len("the river"), 1}
     out = capsys.readouterr().out
     before, after = map(float, re.search(r"([\d.]+) -> ([\d.]+) bits", out).groups())
     assert after < 1 < before
