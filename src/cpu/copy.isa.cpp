@@ -30,11 +30,20 @@ HW_INLINE void scatter(typename Format::Element* to, std::int64_t stride, int co
   for (int lane = 0; lane < kLanes && lane < count; ++lane) to[lane * stride] = packed[lane];
 }
 
+// The columns that go as whole vectors, in a loop that tests nothing else.
+int whole_columns(const Slice& slice) {
+  return slice.col_stride == 1 ? slice.cols / kMaxLanes * kMaxLanes : 0;
+}
+
 template <typename Format>
 void read_rows(const Slice from, Matrix to) {
+  const int whole = whole_columns(from);
   for (int row = 0; row < from.rows; ++row) {
     const auto* source = static_cast<const typename Format::Element*>(from.data) + row * from.row_stride;
-    for (int col = 0; col < padded(from.cols); col += kLanes) {
+#pragma GCC unroll 4
+    for (int col = 0; col < whole; col += kLanes)
+      store(to[row] + col, gather<Format>(source + col, 1, kLanes));
+    for (int col = whole; col < padded(from.cols); col += kLanes) {
       store(to[row] + col, gather<Format>(source + col * from.col_stride, from.col_stride, from.cols - col));
     }
   }
@@ -42,9 +51,13 @@ void read_rows(const Slice from, Matrix to) {
 
 template <typename Format>
 void write_rows(Matrix from, const Slice to) {
+  const int whole = whole_columns(to);
   for (int row = 0; row < to.rows; ++row) {
     auto* target = static_cast<typename Format::Element*>(to.data) + row * to.row_stride;
-    for (int col = 0; col < to.cols; col += kLanes) {
+#pragma GCC unroll 4
+    for (int col = 0; col < whole; col += kLanes)
+      scatter<Format>(target + col, 1, kLanes, load(from[row] + col));
+    for (int col = whole; col < to.cols; col += kLanes) {
       scatter<Format>(target + col * to.col_stride, to.col_stride, to.cols - col, load(from[row] + col));
     }
   }

@@ -25,8 +25,8 @@ struct GemmShape {
 inline constexpr int kTileRows = kRegisters / 4;
 inline constexpr int kTileCols = 2 * kLanes;
 
-// The cache lines to prefetch for each tile.
-inline constexpr int kLinesPerTile = kTileRows * kTileCols / 16;
+// The cache lines to prefetch for each tile, which takes longer the deeper it is.
+HW_INLINE int lines_per_tile(int depth) { return kTileRows * kTileCols / 16 * (depth < 64 ? 1 : 2); }
 
 // The part of a square matrix that counts.
 enum class Triangle : std::uint8_t { kLower, kStrictlyLower, kUpper, kStrictlyUpper };
@@ -125,7 +125,7 @@ void gemm(GemmShape shape, Left a, Matrix b, Prefetcher& upcoming, Finish finish
   for (int first = 0; first < shape.cols; first += panel) {
     for (int row = 0; row < shape.rows; row += kTileRows) {
       for (int col = first; col < first + panel; col += kTileCols) {
-        upcoming.fetch(kLinesPerTile);
+        upcoming.fetch(lines_per_tile(shape.depth));
         with_tile(row, col, shape.cols, [&](auto tile) HW_INLINE_LAMBDA {
           tile.add(a, b, 0, shape.depth);
           tile.finish(finish);

@@ -14,12 +14,15 @@ namespace headwater::cpu::HW_ISA {
 class Prefetcher {
  public:
   // Drops whatever is still queued.
-  HW_INLINE void reset() { slices_ = slice_ = row_ = 0; }
+  HW_INLINE void reset() { slices_ = slice_ = 0; }
 
   // Only a hint: scattered elements, and slices that the queue has no room for, are left to miss.
   HW_INLINE void add(const Slice& slice) {
     if (slice.rows == 0 || (slice.col_stride != 1 && slice.cols > 1) || slices_ == kCapacity) return;
-    if (slice.cols > 1) queue_[slices_++] = slice;
+    const std::ptrdiff_t element = size_of(slice.dtype);
+    const Rows rows{reinterpret_cast<std::uintptr_t>(slice.data), slice.row_stride * element,
+                    slice.cols * element, slice.rows};
+    if (slice.cols > 1) queue_[slices_++] = rows;
     // A prefetch that misses the TLB holds up the pipeline. Touching every row now lets the page walks
     // overlap.
     for (int row = 0; row < slice.rows; ++row) __builtin_prefetch(slice.at(row, 0), 0, 2);
@@ -35,21 +38,26 @@ class Prefetcher {
   static constexpr int kCapacity = 14;
   static constexpr std::uintptr_t kLineBytes = 64;
 
+  // The rows of a slice that have not been started, in bytes.
+  struct Rows {
+    std::uintptr_t first;
+    std::ptrdiff_t stride, length;
+    int count;
+  };
+
   HW_INLINE bool start_row() {
     if (slice_ == slices_) return false;
-    const Slice& slice = queue_[slice_];
-    line_ = reinterpret_cast<std::uintptr_t>(slice.at(row_, 0)) & ~(kLineBytes - 1);
-    row_end_ = reinterpret_cast<std::uintptr_t>(slice.at(row_, slice.cols));
-    if (++row_ == slice.rows) {
-      row_ = 0;
-      ++slice_;
-    }
+    Rows& rows = queue_[slice_];
+    line_ = rows.first & ~(kLineBytes - 1);
+    row_end_ = rows.first + rows.length;
+    rows.first += rows.stride;
+    if (--rows.count == 0) ++slice_;
     return true;
   }
 
-  Slice queue_[kCapacity];
+  Rows queue_[kCapacity];
   int slices_ = 0;
-  int slice_ = 0, row_ = 0;  // the next row to start
+  int slice_ = 0;  // the one with the next row to start
   std::uintptr_t line_ = 0, row_end_ = 0;
 };
 

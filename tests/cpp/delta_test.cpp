@@ -204,15 +204,46 @@ TEST_P(Delta, SameBitsOnAnyNumberOfThreadsWithOrWithoutSavedStates) {
   });
 }
 
-// Value heads share their key's work only if that leaves a task for every processor.
-TEST_P(Delta, GatedDeltaHeadsThatShareTheirKeysWork) {
-  const std::int64_t key_heads = std::max(std::thread::hardware_concurrency(), 1U);
-  for (const int group : {2, 3, 8}) {
-    SCOPED_TRACE(group);
-    expect_right(random_case(Op::kGatedDelta, {131, key_heads, group * key_heads, 3, 2}, true));
-    const DeltaCase step = random_case(Op::kGatedDelta, {2, key_heads, group * key_heads, 16, 16}, true);
-    expect_outputs(step, compute(step, false));
+// Repeats each of the `rows` rows of x.
+template <typename Vector>
+Vector repeat(const Vector& x, std::int64_t rows, std::int64_t copies) {
+  const std::int64_t size = std::ssize(x) / rows;
+  Vector result;
+  for (std::int64_t i = 0; i < rows * copies; ++i) {
+    result.insert(result.end(), x.begin() + i / copies * size, x.begin() + (i / copies + 1) * size);
   }
+  return result;
+}
+
+DeltaCase repeat_heads(DeltaCase call, std::int64_t copies) {
+  for (Values* x : {&call.q, &call.k, &call.v, &call.g, &call.beta, &call.a, &call.b, &call.d_o}) {
+    *x = repeat(*x, call.shape.tokens, copies);
+  }
+  for (Values* x : {&call.state, &call.a_log, &call.dt_bias, &call.d_state}) *x = repeat(*x, 1, copies);
+  call.shape.key_heads *= copies;
+  call.shape.heads *= copies;
+  return call;
+}
+
+Computed repeat_heads(Computed got, std::int64_t tokens, std::int64_t copies) {
+  for (Floats* x : {&got.o, &got.dq, &got.dk, &got.dv, &got.dg, &got.dbeta, &got.da, &got.db}) {
+    *x = repeat(*x, tokens, copies);
+  }
+  for (Floats* x : {&got.state, &got.d_state, &got.d_a_log, &got.d_dt_bias}) *x = repeat(*x, 1, copies);
+  return got;
+}
+
+// Heads form teams of four only when each processor has plenty. Groups of three straddle the teams.
+TEST_P(Delta, HeadsInTeamsGiveTheSameBitsAsAlone) {
+  const std::int64_t copies = 4 * std::int64_t{std::max(std::thread::hardware_concurrency(), 1U)};
+  for_each_op([&](Op op) {
+    for (const DeltaShape shape : {DeltaShape{131, 5, 5, 7, 3}, {150, 2, 6, 7, 3}, {2, 2, 6, 16, 16}}) {
+      SCOPED_TRACE(shape.tokens);
+      const DeltaCase few = random_case(op, shape, true);
+      EXPECT_TRUE(compute(repeat_heads(few, copies), false) ==
+                  repeat_heads(compute(few, false), shape.tokens, copies));
+    }
+  });
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ void substitute_back(const Head& head, const Chunk chunk, Matrix d_state, const 
 
   for (int col = 0; col < head.values; col += kTileCols) {
     for (int row = kChunk - kTileRows; row >= 0; row -= kTileRows) {
-      head.upcoming.fetch(kLinesPerTile * (kDplr ? 2 : 1));
+      head.upcoming.fetch(lines_per_tile(depth) * (kDplr ? 2 : 1));
       with_tile(row, col, head.values, [&](const auto zeros) HW_INLINE_LAMBDA {
         auto du = zeros;
         du.add(chunk.writers, d_state, 0, depth);
@@ -98,20 +98,19 @@ void undo_chunk(const Head& head, const Chunk& chunk, Matrix state, Matrix d_sta
   (rule == Rule::kGatedDelta ? undo_head_decay : undo_channel_decays)(head, chunk, scratch);
 }
 
-// Fills scratch.chunks and scratch.states for the `count` chunks of a segment. The first member of a team
-// leaves the keys there for the rest.
-void replay(const Head& head, bool first_member, const Span& segment, int count, Matrix checkpoint,
-            const View& d_o, const BackwardScratch& scratch) {
+// Fills scratch.chunks and scratch.states for the `count` chunks of a segment.
+void replay(const Head& head, const Span& segment, int count, Matrix checkpoint, const View& d_o,
+            const BackwardScratch& scratch) {
   const int keys = head.problem.key_dim;
   copy(checkpoint, scratch.states[0], keys, head.values);
   clear(scratch.states[0].from(keys), head.keys - keys, head.values);
   for (int i = 0; i < count; ++i) {
     const Chunk& chunk = scratch.chunks[i];
-    if (first_member) prepare_keys(head, part(segment, i, kChunk), chunk);
+    if (head.has_new_keys()) prepare_keys(head, part(segment, i, kChunk), chunk);
     prepare_values(head, part(segment, i, kChunk), chunk);
     head.upcoming.reset();
     if (i + 1 < count) {
-      if (first_member) head.prefetch_keys(part(segment, i + 1, kChunk));
+      if (head.has_new_keys()) head.prefetch_keys(part(segment, i + 1, kChunk));
       head.prefetch_values(part(segment, i + 1, kChunk));
     } else {
       head.upcoming.add(head.value_rows(d_o, part(segment, i, kChunk)));
@@ -129,8 +128,8 @@ void undo_segment(const Head& head, int member, std::int64_t index, const Backwa
   const Checkpoints checkpoints{static_cast<float*>(const_cast<void*>(gradients.saved))};
   const Span segment = part(head.tokens, index, kSegment);
   const int count = ceil_div(static_cast<int>(segment.length), kChunk);
-  replay(head, member == 0, segment, count,
-         checkpoints.at(head.problem, head.team.sequence, head.index, index), gradients.d_o, scratch);
+  replay(head, segment, count, checkpoints.at(head.problem, head.team.sequence, head.index, index),
+         gradients.d_o, scratch);
   for (int i = count - 1; i >= 0; --i) {
     const Span span = part(segment, i, kChunk);
     head.upcoming.reset();

@@ -21,8 +21,8 @@
 
 namespace headwater::delta::cpu::HW_ISA {
 
-// These read the chunk's tokens and find all that does not depend on the state: first what a team shares, and
-// then what is a member's own.
+// These read the chunk's tokens and find all that does not depend on the state: first the key head's part,
+// and then the value head's.
 void prepare_keys(const Head& head, const Span& span, const Chunk& chunk);
 void prepare_values(const Head& head, const Span& span, const Chunk& chunk);
 

@@ -26,14 +26,14 @@ void substitute(const Head& head, const Chunk chunk, Matrix state, Matrix o) {
   for (int col = 0; col < head.values; col += kTileCols) {
     for (int row = 0; row < kChunk; row += kTileRows) {
       with_tile(row, col, head.values, [&](const auto zeros) HW_INLINE_LAMBDA {
-        head.upcoming.fetch(kLinesPerTile);
+        head.upcoming.fetch(lines_per_tile(depth));
         auto p = zeros;
         p.add(chunk.readers.from(kChunk), state, 0, depth);
         if constexpr (kDplr) p.template add<Triangle::kStrictlyLower>(l.from(0, kChunk), chunk.v, kChunk);
         p.template solve<Triangle::kStrictlyLower>(l, chunk.u, kChunk, to_u);
         if (o.data == nullptr) return;
 
-        head.upcoming.fetch(kLinesPerTile);
+        head.upcoming.fetch(lines_per_tile(depth));
         auto output = zeros;
         output.add(chunk.readers, state, 0, depth);
         if constexpr (kDplr) output.template add<Triangle::kLower>(m.from(0, kChunk), chunk.v, kChunk);

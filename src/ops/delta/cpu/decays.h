@@ -1,5 +1,4 @@
-// The two kinds of decay: one for each key channel (KDA and DPLR), or one for the head (the gated delta
-// rule).
+// The two kinds of decay: one per key channel (KDA and DPLR), or one per head (the gated delta rule).
 //
 // Applying them takes a chunk's keys and log decays to the Qh, Ah, W, M, L and gamma of chunk.h. Undoing them
 // takes the gradients of those to d_keys and dg.
@@ -15,7 +14,7 @@ namespace headwater::delta::cpu::HW_ISA {
 void apply_channel_decays(const Head& head, const Chunk& chunk);
 void undo_channel_decays(const Head& head, const Chunk& chunk, const BackwardScratch& scratch);
 
-// A head's decay comes out of the sums over channels, so a team can share those.
+// A head's decay comes out of the sums over channels, so the value heads of one key head can share those.
 void find_gram(const Head& head, const Chunk& chunk);
 void apply_head_decay(const Head& head, const Chunk& chunk);
 void undo_head_decay(const Head& head, const Chunk& chunk, const BackwardScratch& scratch);

@@ -10,7 +10,6 @@ namespace {
 // Up to here, single steps are cheaper than one chunk that is mostly padding.
 constexpr int kMaxSteps = 4;
 
-// The first member of a team leaves the keys in scratch for the rest.
 void take_chunk(const Head& head, int member, std::int64_t index, const Forward& results,
                 const ForwardScratch& scratch) {
   const Problem& problem = head.problem;
@@ -25,15 +24,15 @@ void take_chunk(const Head& head, int member, std::int64_t index, const Forward&
   const Span span = part(head.tokens, index, kChunk);
   const Span next = part(head.tokens, index + 1, kChunk);
   head.upcoming.reset();
-  if (member == 0) head.prefetch_keys(next);
+  if (head.has_new_keys()) head.prefetch_keys(next);
   head.prefetch_values(next);
   if (results.o) head.upcoming.add(head.value_rows(results.o, span));
 
   if (span.length <= kMaxSteps) {
-    if (member == 0) head.read_keys(span, chunk);
-    take_steps(head, span, state, state, scratch);
+    if (head.has_new_keys()) head.read_keys(span, chunk);
+    take_steps(head, span, {state, state, state}, scratch);
   } else {
-    if (member == 0) prepare_keys(head, span, chunk);
+    if (head.has_new_keys()) prepare_keys(head, span, chunk);
     prepare_values(head, span, chunk);
     solve(head, chunk, state, results.o ? scratch.o : Matrix{});
     const int padding = kChunk - static_cast<int>(span.length);
@@ -59,10 +58,12 @@ bool decodes_in_place(const Head& head, const Forward& results) {
 }
 
 void decode_in_place(Head& head, const Forward& results, const ForwardScratch& scratch) {
-  head.read_keys(head.tokens, scratch.chunk);
-  head.in_turns([&](int /*member*/) {
-    take_steps(head, head.tokens, head.borrow_state(head.problem.initial_state),
-               head.borrow_state(results.final_state), scratch);
+  const View& initial = head.problem.initial_state;
+  head.in_turns([&](int member) {
+    const Matrix from = head.borrow_state(initial);
+    const Matrix next{from.data + (member + 1 < head.team.size ? initial.stride[1] : 0), from.stride};
+    if (head.has_new_keys()) head.read_keys(head.tokens, scratch.chunk);
+    take_steps(head, head.tokens, {from, head.borrow_state(results.final_state), next}, scratch);
     if (results.o) write(scratch.o, head.value_rows(results.o, head.tokens));
   });
 }

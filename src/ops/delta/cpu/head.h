@@ -1,4 +1,4 @@
-// One value head of one sequence: where its data lies, and the activations that are fused into reading it.
+// The value head whose turn it is: where its data lies, and the activations that are fused into reading it.
 #pragma once
 
 #include <cstdint>
@@ -26,6 +26,11 @@ struct Head {
   }
   void become(int value_head);
 
+  // If not, the member before this one has left the same keys in scratch.
+  bool has_new_keys() const {
+    return index == team.first || problem.key_head(index) != problem.key_head(index - 1);
+  }
+
   Slice key_rows(const View& view, const Span& span) const {
     return token_rows(view, span, index, problem.key_dim);
   }
@@ -47,8 +52,8 @@ struct Head {
   // The caller's own state, if it is laid out as the kernels need; or else a matrix with no data.
   Matrix borrow_state(const View& view) const;
 
-  // These fill the first span.length tokens, activated: the first what a team shares, and the second v, beta
-  // and, in `decay`, the log decays.
+  // These fill the first span.length tokens, activated: the first those of the key head, and the second v,
+  // beta and, in `decay`, the log decays.
   void read_keys(const Span& span, const Chunk& chunk) const;
   void read_values(const Span& span, const Chunk& chunk) const;
 

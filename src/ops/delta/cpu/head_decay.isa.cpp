@@ -3,8 +3,7 @@
 //   [M; L] = [E; E] * ([Q; K] K^T)
 //
 //   dq_i = e(start, i] dQh_i + (Nm K)_i                                      Nm = E * dM
-//   dk_i = e(start, i] dAh_i + e(i, end] dW_i + (Nm^T Q + (Nl + Nl^T) K)_i   Nl = E * dL, without its
-//   diagonal
+//   dk_i = e(start, i] dAh_i + e(i, end] dW_i + (Nm^T Q + (Nl + Nl^T) K)_i   Nl = E * dL, for j < i
 #include "cpu/gemm.h"
 #include "cpu/math.h"
 #include "ops/delta/cpu/decays.h"
@@ -22,9 +21,7 @@ void scale_rows(Matrix from, const float* factors, Matrix to, int cols) {
 // Fills `between` and `gamma`.
 void multiply_decays(const Chunk chunk, int keys) {
   float e[kChunk];
-  for (int col = 0; col < kChunk; col += kLanes) {
-    store(e + col, exp(load(chunk.decay[0] + col)));
-  }
+  for (int col = 0; col < kChunk; col += kLanes) store(e + col, exp(load(chunk.decay[0] + col)));
   for (int col = 0; col < kChunk; col += kLanes) {
     const Ints token = lane_numbers() + col;
     Vec product{};

@@ -1,5 +1,5 @@
-// Lays out the workspace and shares the delta rule among threads. A task is one team of value heads
-// and one sequence, and nothing is summed across tasks in an order that the threads decide.
+// Lays out the workspace and shares the delta rule among threads. A task takes one team of value heads
+// through one sequence, and nothing is summed across tasks in an order that the threads decide.
 #include "cpu/copy.h"
 #include "cpu/parallel.h"
 #include "ops/delta/cpu/kernels.h"

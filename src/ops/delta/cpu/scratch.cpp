@@ -51,18 +51,17 @@ Chunk take_chunk(Arena& arena, const Problem& problem) {
 
 }  // namespace
 
-// The largest team whose states stay in the second-level cache, and that keeps as many processors busy as
-// single heads would. Results do not depend on it.
+// The largest team whose states stay in the second-level cache, and that still leaves every processor an
+// equal share of several tasks. Results do not depend on it.
 int team_size(const Problem& problem) {
-  if (problem.rule != Rule::kGatedDelta) return 1;
-  const std::int64_t heads = problem.sequences.count * problem.value_heads;
-  const std::int64_t workers = headwater::cpu::max_workers(heads);
+  constexpr int kTasksEach = 4;
+  // One of a packed batch's sequences may have nearly all of its tokens.
+  const std::int64_t heads = (problem.sequences.packed() ? 1 : problem.sequences.count) * problem.value_heads;
+  const std::int64_t heads_each = ceil_div<std::int64_t>(heads, headwater::cpu::max_workers(heads));
   for (int size = kMaxTeam; size > 1; --size) {
-    if (problem.value_heads / problem.key_heads % size == 0 &&
-        size * problem.key_dim * problem.value_dim <= kMaxHeadDim * kMaxHeadDim &&
-        ceil_div(heads, workers) % size == 0) {
-      return size;
-    }
+    const bool fits = size * problem.key_dim * problem.value_dim <= kMaxHeadDim * kMaxHeadDim;
+    const bool even = problem.value_heads % size == 0 && heads_each % size == 0;
+    if (fits && even && heads_each >= kTasksEach * size) return size;
   }
   return 1;
 }

@@ -21,7 +21,8 @@ inline constexpr int kChunk = 16;
 inline constexpr int kSegmentChunks = 8;
 inline constexpr int kSegment = kSegmentChunks * kChunk;
 
-// Value heads that share a key head, and go through a sequence in turns so that its work is done once.
+// Neighbouring value heads that go through a sequence in turns. Their rows lie in the same pages, and those
+// that have the same key head do its work once.
 struct Team {
   std::int64_t sequence;
   int first, size;
@@ -42,7 +43,7 @@ struct KeyRows {
 
 // All that is known about a chunk. chunk.h defines the symbols.
 struct Chunk {
-  // The same for all of a team.
+  // The same for the value heads of one key head.
   KeyRows keys;  // after the L2 norm
   Matrix norms;  // the factors that normalised q and k: two rows with a lane per token
   Matrix gram;   // the gated delta rule's [Q; K] K^T

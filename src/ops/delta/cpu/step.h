@@ -10,8 +10,13 @@
 
 namespace headwater::delta::cpu::HW_ISA {
 
-// Takes the state `from` through 1 to kChunk tokens into `to`, which may be the same. Their keys must have
-// been read. Leaves O in scratch.o.
-void take_steps(const Head& head, const Span& span, Matrix from, Matrix to, const ForwardScratch& scratch);
+// Any of these may be the same.
+struct StepStates {
+  Matrix from, to;
+  Matrix next;  // only prefetched
+};
+
+// Takes a state through 1 to kChunk tokens, whose keys must have been read. Leaves O in scratch.o.
+void take_steps(const Head& head, const Span& span, StepStates states, const ForwardScratch& scratch);
 
 }  // namespace headwater::delta::cpu::HW_ISA

@@ -51,8 +51,9 @@ void read_pass(const Head& head, Matrix readers, Matrix state, float* by_q, floa
   }
 }
 
+// The state is in cache by now, so memory is free to bring the next one.
 template <bool kDplr>
-void write_pass(const Head& head, const Chunk chunk, int token, Matrix from, Matrix to) {
+void write_pass(const Head& head, const Chunk& chunk, int token, const StepStates states) {
   const int values = head.values;
   const float* u = chunk.u[token];
   const float* v = chunk.v[token];
@@ -61,20 +62,24 @@ void write_pass(const Head& head, const Chunk chunk, int token, Matrix from, Mat
     const Vec rest = splat(chunk.gamma(1, row));
     const Vec b = splat(chunk.keys.b(token, row));
     const Vec k = splat(chunk.keys.k(token, row));
-    for (int col = 0; col < values; col += kLanes) {
-      const Vec old = load(from[row] + col);
-      Vec update = b * load(u + col);
-      if constexpr (kDplr) update = fma(k, load(v + col), update);
-      store(to[row] + col, fma(whole, old, fma(rest, old, update)));
+    for (int line = 0; line < values; line += kMaxLanes) {
+      __builtin_prefetch(states.next[row] + line, 0, 2);
+      HW_UNROLL
+      for (int lane = 0; lane < kMaxLanes; lane += kLanes) {
+        const Vec old = load(states.from[row] + line + lane);
+        Vec update = b * load(u + line + lane);
+        if constexpr (kDplr) update = fma(k, load(v + line + lane), update);
+        store(states.to[row] + line + lane, fma(whole, old, fma(rest, old, update)));
+      }
     }
   }
 }
 
 template <bool kDplr>
-void take_step(const Head& head, const Chunk& chunk, int token, Matrix from, Matrix to, float* o) {
+void take_step(const Head& head, const Chunk& chunk, int token, const StepStates& states, float* o) {
   float* u = chunk.u[token];
   decay_token(head, chunk, token);
-  read_pass(head, chunk.readers, from, o, u);
+  read_pass(head, chunk.readers, states.from, o, u);
 
   const float q_dot_b = dot(chunk.keys.q[token], chunk.keys.b[token], head.keys);
   const float q_dot_k = kDplr ? dot(chunk.keys.q[token], chunk.keys.k[token], head.keys) : 0.0F;
@@ -88,16 +93,16 @@ void take_step(const Head& head, const Chunk& chunk, int token, Matrix from, Mat
     }
     store(o + col, head.problem.scale * fma(q_dot_b, load(u + col), total));
   }
-  write_pass<kDplr>(head, chunk, token, from, to);
+  write_pass<kDplr>(head, chunk, token, states);
 }
 
 }  // namespace
 
-void take_steps(const Head& head, const Span& span, Matrix from, Matrix to, const ForwardScratch& scratch) {
+void take_steps(const Head& head, const Span& span, StepStates states, const ForwardScratch& scratch) {
   const auto step = head.problem.rule == Rule::kDplr ? take_step<true> : take_step<false>;
   head.read_values(span, scratch.chunk);
-  for (int token = 0; token < span.length; ++token, from = to) {
-    step(head, scratch.chunk, token, from, to, scratch.o[token]);
+  for (int token = 0; token < span.length; ++token, states.from = states.to) {
+    step(head, scratch.chunk, token, states, scratch.o[token]);
   }
 }
 
