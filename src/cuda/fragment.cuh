@@ -51,6 +51,10 @@ struct alignas(16) PerColumn {
   HW_DEVICE float operator[](int i) const { return x[Fragment::column_slot(i)]; }
 };
 
+HW_DEVICE PerColumn operator*(const PerColumn& a, const PerColumn& b) {
+  return {{a.x[0] * b.x[0], a.x[1] * b.x[1], a.x[2] * b.x[2], a.x[3] * b.x[3]}};
+}
+
 template <typename Factor>
 HW_DEVICE Fragment operator*(const Fragment& a, const Factor& b) {
   return generate([&](int i) { return a[i] * b[i]; });
@@ -62,6 +66,19 @@ HW_DEVICE bool holds_diagonal() { return lane_id() % 4 == lane_id() / 8; }
 HW_DEVICE PerRow diagonal(const Fragment& a) {
   const bool odd = lane_id() / 4 % 2 != 0;
   return {{odd ? a[1] : a[0], odd ? a[7] : a[6]}};
+}
+
+// These select, so what they drop may be infinite.
+HW_DEVICE Fragment with_diagonal(const Fragment& a, const PerRow& diagonal) {
+  return generate([&](int i) { return Fragment::column(i) == Fragment::row(i) ? diagonal[i] : a[i]; });
+}
+
+HW_DEVICE Fragment below_diagonal(const Fragment& a) {
+  return generate([&](int i) { return Fragment::column(i) < Fragment::row(i) ? a[i] : 0.0F; });
+}
+
+HW_DEVICE Fragment up_to_diagonal(const Fragment& a) {
+  return generate([&](int i) { return Fragment::column(i) <= Fragment::row(i) ? a[i] : 0.0F; });
 }
 
 // Gives element t of a diagonal to lanes t and t + 16.
@@ -85,6 +102,11 @@ HW_DEVICE Left narrow(const Fragment& a) {
 template <typename T = bf16>
 HW_DEVICE Fragment widen(const Left& a) {
   return generate([&](int i) { return i % 2 == 0 ? unpack<T>(a.x[i / 2]).x : unpack<T>(a.x[i / 2]).y; });
+}
+
+template <typename T>
+HW_DEVICE Left as_bf16(const Left& a) {
+  return {{{as_bf16<T>(a.x[0]), as_bf16<T>(a.x[1]), as_bf16<T>(a.x[2]), as_bf16<T>(a.x[3])}}};
 }
 
 HW_DEVICE Right as_right(const Left& a) { return {{{a.x[0], a.x[2], a.x[1], a.x[3]}}}; }

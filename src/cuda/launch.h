@@ -28,6 +28,7 @@ class DeviceGuard {
 
 // The most shared memory that a block can have on every supported GPU.
 inline constexpr std::size_t kPortableSharedBytes = std::size_t{99} << 10;
+inline constexpr std::size_t kHopperSharedBytes = std::size_t{227} << 10;
 
 struct DeviceInfo {
   int multiprocessors = 0;

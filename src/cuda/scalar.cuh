@@ -45,6 +45,18 @@ HW_DEVICE float2 unpack(std::uint32_t pair) {
   }
 }
 
+template <typename T>
+HW_DEVICE std::uint32_t as_bf16(std::uint32_t pair) {
+  return std::is_same_v<T, bf16> ? pair : pack<bf16>(unpack<T>(pair).x, unpack<T>(pair).y);
+}
+
+template <typename T>
+HW_DEVICE std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
+  using Pair = std::conditional_t<std::is_same_v<T, bf16>, __nv_bfloat162, __half2>;
+  const Pair product = __hmul2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b));
+  return reinterpret_cast<const std::uint32_t&>(product);
+}
+
 HW_DEVICE float load_float(const View& view, std::int64_t offset) {
   if (view.dtype == DType::kFloat32) return static_cast<const float*>(view.data)[offset];
   const std::uint32_t bits = static_cast<const std::uint16_t*>(view.data)[offset];

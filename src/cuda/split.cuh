@@ -37,6 +37,11 @@ HW_DEVICE void multiply(Fragment& d, const Left& a, const Split<Right>& b) {
   multiply(d, a, b.high);
 }
 
+HW_DEVICE void multiply(Fragment& d, const Split<Left>& a, const Right& b) {
+  multiply(d, a.low, b);
+  multiply(d, a.high, b);
+}
+
 HW_DEVICE void multiply(Fragment& d, const Split<Left>& a, const Split<Right>& b) {
   multiply(d, a.low, b.high);
   multiply(d, a.high, b);
@@ -53,9 +58,9 @@ HW_DEVICE Split<Operand> load_transposed(const Split<AnyTile>& tile, int row = 0
 }
 
 template <typename AnyTile>
-HW_DEVICE void store(const Split<Left>& a, Split<AnyTile>& tile) {
-  store(a.high, tile.high);
-  store(a.low, tile.low);
+HW_DEVICE void store(const Split<Left>& a, Split<AnyTile>& tile, int row = 0) {
+  store(a.high, tile.high, row);
+  store(a.low, tile.low, row);
 }
 
 // The two precisions, for code that is written once for both.

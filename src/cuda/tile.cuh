@@ -99,6 +99,12 @@ struct ColumnVector {
 
   // For the fragment whose first column is `column`.
   HW_DEVICE PerColumn load(int column = 0) const { return groups[column / 4 + lane_id() % 4]; }
+
+  // The first 16 values, as the rows of a fragment.
+  HW_DEVICE PerRow load_rows() const {
+    const unsigned row = fresh_thread_id() % kWarpSize / 4;
+    return {{groups[row / 2].x[row % 2], groups[row / 2].x[2 + row % 2]}};
+  }
 };
 
 // The block's dynamic shared memory, aligned as wgmma needs it.

@@ -12,6 +12,7 @@ namespace headwater::delta::cuda {
 namespace {
 
 using headwater::cuda::DeviceGuard;
+using headwater::cuda::PaddedResults;
 using headwater::cuda::stream_of;
 using headwater::cuda::zero_padding;
 
@@ -49,13 +50,19 @@ void forward(const Problem& problem, const Forward& results, const Execution& ex
 
 void backward(const Problem& problem, const Backward& gradients, const Execution& execution) {
   const DeviceGuard guard(problem.device.index);
-  zero_padding(problem.sequences,
-               {{{gradients.dq, problem.key_heads, problem.key_dim},
-                 {gradients.dk, problem.key_heads, problem.key_dim},
-                 {gradients.dv, problem.value_heads, problem.value_dim},
-                 {gradients.dg, problem.value_heads, problem.key_dim},
-                 {gradients.dbeta, problem.value_heads, 1}}},
-               stream_of(execution));
+  const auto of_keys = [&](const View& view) {
+    return PaddedResults::Result{view, problem.key_heads, problem.key_dim};
+  };
+  const bool low_rank = problem.rule == Rule::kDplr;
+  zero_padding(
+      problem.sequences,
+      {{of_keys(gradients.dq),
+        of_keys(gradients.dk),
+        {gradients.dv, problem.value_heads, problem.value_dim},
+        {gradients.dg, problem.value_heads, problem.gate_dim()},
+        low_rank ? of_keys(gradients.da) : PaddedResults::Result{gradients.dbeta, problem.value_heads, 1},
+        low_rank ? of_keys(gradients.db) : PaddedResults::Result{}}},
+      stream_of(execution));
   (use_chunks(problem) ? chunked::backward : recurrent::backward)(problem, gradients, execution);
 }
 

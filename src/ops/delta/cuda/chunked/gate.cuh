@@ -74,7 +74,8 @@ struct GateTable {
   ChannelGate channels[kChannels];
 
   // By `threads` threads, with a barrier before the first use.
-  HW_DEVICE void fill(const Problem& problem, int head, int padded_dim, int thread, int threads) {
+  HW_DEVICE void fill(const Problem& problem, int head, int thread, int threads) {
+    const int padded_dim = min(padded_key_dim(problem.key_dim), kChannels);
 #pragma unroll 1
     for (int channel = thread; channel < padded_dim; channel += threads) {
       channels[channel] =

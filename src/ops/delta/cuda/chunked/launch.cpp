@@ -1,6 +1,7 @@
 // The chunked path's buffers, and the order of its kernels.
 #include "cuda/launch.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "core/workspace.h"
@@ -73,50 +74,83 @@ struct Segments {
   }
 };
 
-bool is_grouped(const Problem& problem) { return problem.value_heads != problem.key_heads; }
+// KDA's gradient kernel takes one value head at a time.
+bool sums_over_groups(const Problem& problem) {
+  return problem.rule == Rule::kKda && problem.value_heads != problem.key_heads;
+}
 
 struct Scratch {
   Segments segments;
   Saved recomputed;
   Checkpoints d_states;
   Remainders remainders;
+  TokenView d_errors;  // DPLR's alone; the other rules' is dV
   TokenScales scales;
-  TokenView dq, dk;  // for each value head, if several share a key head
+  TokenView dq, dk;  // for each value head
+  TokenShare* shares = nullptr;
   GateSums gate_sums;
 
   Scratch(Arena& arena, const Problem& problem, bool has_saved) {
     const Sequences& sequences = problem.sequences;
+    const std::int64_t blocks = sequences.block_capacity(kBlock);
     segments = Segments::take(arena, problem);
     if (!has_saved) recomputed = Saved::take(arena, problem);
     d_states = take_checkpoints(arena, problem);
     remainders = take_remainders(arena, problem);
-    scales = {arena.take<float2>(sequences.batch * sequences.tokens * problem.value_heads), sequences.tokens,
-              problem.value_heads};
-    if (is_grouped(problem)) {
+    if (problem.rule == Rule::kDplr) {
+      d_errors = take_tokens(arena, problem, DType::kBFloat16, problem.value_dim);
+    } else {
+      scales = {arena.take<float2>(sequences.batch * sequences.tokens * problem.value_heads),
+                sequences.tokens, problem.value_heads};
+    }
+    if (sums_over_groups(problem)) {
       dq = take_tokens(arena, problem, problem.q.dtype, problem.key_dim);
       dk = take_tokens(arena, problem, problem.q.dtype, problem.key_dim);
     }
+    if (problem.rule == Rule::kGatedDelta) {
+      shares =
+          arena.take<TokenShare>(blocks * problem.value_heads * ceil_div(problem.key_dim, kPanel) * kBlock);
+    }
     if (problem.gate.a_log || problem.gate.dt_bias) {
-      gate_sums =
-          GateSums::take(arena, sequences.block_capacity(kBlock), problem.value_heads, problem.key_dim);
+      gate_sums = GateSums::take(arena, blocks, problem.value_heads, problem.gate_dim());
     }
   }
 };
 
+// Calls f with the rule as a template argument.
+template <typename F>
+void with_rule(Rule rule, F f) {
+  if (rule == Rule::kKda) return f.template operator()<Rule::kKda>();
+  if (rule == Rule::kGatedDelta) return f.template operator()<Rule::kGatedDelta>();
+  f.template operator()<Rule::kDplr>();
+}
+
+Operands order_operands(const Problem& problem, const View& q, const View& k, const View& a, const View& b) {
+  const int dim = problem.key_dim;
+  if (problem.rule == Rule::kDplr) return {{{a, dim}, {q, dim}, {b, dim}, {k, dim}}};
+  return {{{k, dim}, {q, dim}}};
+}
+
+Operands operands_of(const Problem& problem) {
+  return order_operands(problem, problem.q, problem.k, problem.a, problem.b);
+}
+
 ScanParams scan_of(const Problem& problem, const View& input, const View& output) {
   return {.problem = problem,
-          .q = {problem.q, problem.key_dim},
-          .k = {problem.k, problem.key_dim},
-          .g = {problem.g, problem.key_dim},
+          .operands = operands_of(problem),
+          .g = problem.rule == Rule::kGatedDelta ? TokenView{} : TokenView{problem.g, problem.key_dim},
           .input = {input, problem.value_dim},
           .output = {output, problem.value_dim}};
 }
 
-void launch_scan(const ScanParams& params, cudaStream_t stream) {
-  const bool hopper = device_info(params.problem.device.index).hopper && fits_tensor_map(params.q) &&
-                      fits_tensor_map(params.k) && fits_tensor_map(params.g) &&
-                      fits_tensor_map(params.input) && (!params.output || params.output.vectors);
-  hopper ? scan_on_hopper(params, stream) : scan_on_any_gpu(params, stream);
+void launch_for_device(const ScanParams& params, cudaStream_t stream) {
+  const auto fits = [](const TokenView& tensor) { return !tensor || fits_tensor_map(tensor); };
+  const bool hopper = device_info(params.problem.device.index).hopper &&
+                      std::all_of(params.operands.begin(), params.operands.end(), fits) && fits(params.g) &&
+                      fits(params.input) && (!params.output || params.output.vectors);
+  with_rule(params.problem.rule, [&]<Rule kRule>() {
+    hopper ? launch_scan<kRule, true>(params, stream) : launch_scan<kRule, false>(params, stream);
+  });
 }
 
 void scan(ScanParams params, const Segments& segments, cudaStream_t stream) {
@@ -126,12 +160,12 @@ void scan(ScanParams params, const Segments& segments, cudaStream_t stream) {
     summarizing.last_state = segments.summaries;
     summarizing.segment = params.segment = segments.length;
     summarizing.summarize = true;
-    launch_scan(summarizing, stream);
+    launch_for_device(summarizing, stream);
     chain_segments(summarizing, params.first_state, params.last_state, stream);
     params.first_state = segments.summaries;
     params.last_state = {};
   }
-  launch_scan(params, stream);
+  launch_for_device(params, stream);
 }
 
 void scan_forward(const Problem& problem, const Forward& results, const Saved& saved,
@@ -152,6 +186,7 @@ void scan_in_reverse(const Problem& problem, const Backward& gradients, const Sc
   params.first_state = gradients.d_final_state;
   params.last_state = gradients.d_initial_state;
   params.checkpoints = scratch.d_states;
+  params.errors = scratch.d_errors;
   params.scales = scratch.scales;
   params.remainders = scratch.remainders;
   scan(params, scratch.segments, stream);
@@ -200,29 +235,29 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
   if (!has_saved) scan_forward(problem, {}, saved, scratch.segments, stream);
   scan_in_reverse(problem, gradients, scratch, stream);
 
-  const TokenView dq(gradients.dq, problem.key_dim);
-  const TokenView dk(gradients.dk, problem.key_dim);
-  const GradientParams params{.problem = problem,
-                              .q = {problem.q, problem.key_dim},
-                              .k = {problem.k, problem.key_dim},
-                              .g = {problem.g, problem.key_dim},
-                              .d_o = {gradients.d_o, problem.value_dim},
-                              .dv = {gradients.dv, problem.value_dim},
-                              .errors = saved.errors,
-                              .dv_remainders = scratch.remainders,
-                              .error_remainders = saved.remainders,
-                              .states = saved.states,
-                              .d_states = scratch.d_states,
-                              .scales = scratch.scales,
-                              .dq = is_grouped(problem) ? scratch.dq : dq,
-                              .dk = is_grouped(problem) ? scratch.dk : dk,
-                              .dg = {gradients.dg, problem.key_dim},
-                              .dbeta = gradients.dbeta,
-                              .gate_sums = scratch.gate_sums};
-  block_gradients(params, stream);
-  if (is_grouped(problem)) {
-    sum_over_groups(problem, scratch.dq, dq, stream);
-    sum_over_groups(problem, scratch.dk, dk, stream);
+  const Operands d_operands = order_operands(problem, gradients.dq, gradients.dk, gradients.da, gradients.db);
+  const GradientParams params{
+      .problem = problem,
+      .operands = operands_of(problem),
+      .g = {problem.g, problem.gate_dim()},
+      .v = {problem.v, problem.value_dim},
+      .d_o = {gradients.d_o, problem.value_dim},
+      .errors = saved.errors,
+      .d_errors = scratch.d_errors ? scratch.d_errors : TokenView{gradients.dv, problem.value_dim},
+      .error_remainders = saved.remainders,
+      .d_error_remainders = scratch.remainders,
+      .states = saved.states,
+      .d_states = scratch.d_states,
+      .scales = scratch.scales,
+      .d_operands = sums_over_groups(problem) ? Operands{scratch.dk, scratch.dq} : d_operands,
+      .dg = {gradients.dg, problem.gate_dim()},
+      .dbeta = gradients.dbeta,
+      .gate_sums = scratch.gate_sums,
+      .shares = scratch.shares};
+  with_rule(problem.rule, [&]<Rule kRule>() { block_gradients<kRule>(params, stream); });
+  if (sums_over_groups(problem)) {
+    for (const int n : {kOperandA, kOperandQ})
+      sum_over_groups(problem, params.d_operands[n], d_operands[n], stream);
   }
   if (scratch.gate_sums.a_log != nullptr) {
     finish_gate_gradients(scratch.gate_sums, gradients.d_gate, stream);

@@ -1,8 +1,9 @@
-// The kernels of the chunked path, and what passes between them. docs/kda.md has the equations.
+// The kernels of the chunked path, and what passes between them. docs/delta.md has the equations.
 #pragma once
 
 #include <cuda_runtime.h>
 
+#include <array>
 #include <cstdint>
 
 #include "cuda/gate_sums.h"
@@ -24,8 +25,11 @@ constexpr int padded_key_dim(int key_dim) {
   return key_dim <= 128 ? ceil_div(key_dim, kPanel) * kPanel : 256;
 }
 
-// How many warpgroups of a scan may hold state, each a panel of values.
-constexpr int most_groups(int key_dim) { return key_dim <= 128 ? 2 : 1; }
+// How many warpgroups of a scan may hold state, each a panel of values. RWKV-7's heads of 64 need one, and
+// then two blocks fit on a multiprocessor.
+constexpr int most_groups(Rule rule, int key_dim) {
+  return key_dim > 128 || (rule == Rule::kDplr && key_dim <= kPanel) ? 1 : 2;
+}
 
 // One bf16 state for each block and head, as the 16 x 16 operands that a scan's warps hold: [value, key,
 // lane].
@@ -52,7 +56,8 @@ struct TokenScales {
   }
 };
 
-// What rounding to bf16 took from a scan's E or dV. Only delicate chunks have it (see prepare.cuh).
+// What rounding to bf16 took from a scan's errors or their gradient. Only delicate chunks have it (see
+// scan/solve.cuh).
 struct Remainders {
   TokenView values;
   std::uint8_t* flags = nullptr;
@@ -64,17 +69,23 @@ struct Remainders {
   }
 };
 
+// The vectors of key channels: k and q for rules with a key, and a, q, b and k for DPLR. Both start with the
+// two that read the state, so that one product serves them.
+enum : std::uint8_t { kOperandA, kOperandQ, kOperandB, kOperandK, kMostOperands };
+using Operands = std::array<TokenView, kMostOperands>;
+
 // Forward it turns v into o; in reverse, o's gradient into v's. Every result may be absent.
 struct ScanParams {
   Problem problem;
   bool reverse = false;
-  TokenView q, k, g;
+  Operands operands;
+  TokenView g;  // if each channel has one
   TokenView input, output;
   View first_state, last_state;  // in the order of the scan
   Checkpoints checkpoints;       // the state with which the scan enters each block
-  TokenView errors;              // forward only
-  TokenScales scales;            // reverse only
-  Remainders remainders;         // of the errors, or in reverse of the output
+  TokenView errors;              // E or U; in reverse their gradient, unless that is the output
+  TokenScales scales;            // in reverse, for rules with a key
+  Remainders remainders;         // of the errors, or of their gradient
 
   // If not 0, the sequences are cut into segments of this many tokens, and the states above are the
   // segments'.
@@ -89,24 +100,35 @@ struct ScanParams {
   }
 };
 
-struct GradientParams {
-  Problem problem;
-  TokenView q, k, g;
-  TokenView d_o, dv, errors;
-  Remainders dv_remainders, error_remainders;
-  Checkpoints states, d_states;
-  TokenScales scales;
-  TokenView dq, dk;  // for each value head
-  TokenView dg;
-  View dbeta;
-  GateSums gate_sums;  // one part for each block; absent without a gate
+// What one panel of key channels adds to a token's gradients under the gated delta rule.
+struct alignas(16) TokenShare {
+  float balance;  // to the log decays of this token and the earlier ones
+  float leaving;  // to those of the later ones
+  float overlap;  // to those of all
+  float beta;
 };
 
-void scan_on_hopper(const ScanParams& params, cudaStream_t stream);
-void scan_on_any_gpu(const ScanParams& params, cudaStream_t stream);
+struct GradientParams {
+  Problem problem;
+  Operands operands;
+  TokenView g, v;
+  TokenView d_o, errors, d_errors;  // for rules with a key, d_errors is dV
+  Remainders error_remainders, d_error_remainders;
+  Checkpoints states, d_states;
+  TokenScales scales;
+  Operands d_operands;  // KDA's are for each value head
+  TokenView dg;
+  View dbeta;
+  GateSums gate_sums;            // one part for each block; absent without a gate
+  TokenShare* shares = nullptr;  // [block, value head, panel, token]
+};
+
+template <Rule kRule, bool kHopper>
+void launch_scan(const ScanParams& params, cudaStream_t stream);
 // Takes the scan that wrote the summaries, and leaves in their place the state that enters each segment.
 void chain_segments(const ScanParams& summarizing, const View& first_state, const View& last_state,
                     cudaStream_t stream);
+template <Rule kRule>
 void block_gradients(const GradientParams& params, cudaStream_t stream);
 void sum_over_groups(const Problem& problem, const TokenView& parts, const TokenView& sums,
                      cudaStream_t stream);

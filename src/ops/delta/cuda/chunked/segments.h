@@ -18,7 +18,7 @@ inline int choose_segment(const Problem& problem, int multiprocessors) {
   constexpr std::int64_t kMostSegments = 64;
 
   const Sequences& sequences = problem.sequences;
-  const int groups = most_groups(problem.key_dim);
+  const int groups = most_groups(problem.rule, problem.key_dim);
   const int value_panels = ceil_div(problem.value_dim, kPanel);
   const int slices = ceil_div(value_panels, groups);
   const int summary_slices = ceil_div(value_panels + ceil_div(problem.key_dim, kPanel), groups);

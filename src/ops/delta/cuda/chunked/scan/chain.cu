@@ -107,7 +107,8 @@ void chain_segments(const ScanParams& summarizing, const View& first_state, cons
                     cudaStream_t stream) {
   const Problem& problem = summarizing.problem;
   launch(chain_kernel,
-         {"kda chain", problem.sequences.count * problem.value_heads * ceil_div(problem.value_dim, kColumns),
+         {"the delta rule's chain",
+          problem.sequences.count * problem.value_heads * ceil_div(problem.value_dim, kColumns),
           ceil_div(problem.key_dim * kSharers, kWarpSize) * kWarpSize, 0, stream},
          summarizing, first_state, last_state);
 }

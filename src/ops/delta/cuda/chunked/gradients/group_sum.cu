@@ -38,7 +38,7 @@ void sum_over_groups(const Problem& problem, const TokenView& parts, const Token
                      cudaStream_t stream) {
   launch(
       problem.q.dtype == DType::kBFloat16 ? sum_kernel<bf16> : sum_kernel<fp16>,
-      {"kda group sums", problem.sequences.block_capacity(kBlock) * problem.key_heads, kThreads, 0, stream},
+      {"KDA's group sums", problem.sequences.block_capacity(kBlock) * problem.key_heads, kThreads, 0, stream},
       problem, parts, sums);
 }
 

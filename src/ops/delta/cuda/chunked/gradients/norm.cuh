@@ -7,7 +7,7 @@
 
 #include "cuda/lanes.cuh"
 #include "cuda/piece.cuh"
-#include "ops/delta/cuda/chunked/block.cuh"
+#include "ops/delta/cuda/chunked/gradients/block.cuh"
 
 namespace headwater::delta::cuda::chunked {
 
@@ -64,11 +64,11 @@ HW_DEVICE void project_rows(const Window<std::uint16_t>& inputs, const Window<st
 }
 
 template <typename T>
-HW_DEVICE void differentiate_norms(const GradientParams& params, const BlockJob& job) {
+HW_DEVICE void differentiate_norms(const GradientParams& params, const BlockJob& job, int gradients_head) {
 #pragma unroll 1
   for (int n = 0; n < 2; ++n) {
-    const auto inputs = window(n == 0 ? params.q : params.k, job.tokens, job.key_head);
-    const auto gradients = window(n == 0 ? params.dq : params.dk, job.tokens, job.head);
+    const auto inputs = window(params.operands[n], job.tokens, job.key_head);
+    const auto gradients = window(params.d_operands[n], job.tokens, gradients_head);
     if (params.problem.key_dim <= 2 * kPanel && inputs.vectors && gradients.vectors) {
       project_rows<T, 2, kBlock / kRowsAtOnce>(inputs.known_vectors(), gradients.known_vectors());
     } else {

@@ -2,24 +2,43 @@
 #pragma once
 
 #include "cuda/split.cuh"
+#include "cuda/warpgroup.cuh"
 
 namespace headwater::delta::cuda::chunked {
 
 using namespace headwater::cuda;
 
-union Solver {
+// A large L means that the chunk's tokens undo one another's writes, as alike keys do. Sums over the tokens
+// then cancel, and bf16 operands are too coarse. Such a chunk is called delicate, and gets split operands.
+//
+// The measure is the sum of L's squares. Random keys give about 120 beta^2 / K, and equal keys 120 beta^2. Up
+// to the threshold, bf16 is as accurate as with random keys.
+HW_DEVICE bool is_delicate(const Fragment& l) {
+  constexpr float kThreshold = 16.0F;
+  constexpr float kUnits = 1024.0F;  // the warp has one instruction for a sum in fixed point
+  float share = 0.0F;
+#pragma unroll
+  for (const float x : l.x) share += x * x;
+  return sum_over_warp(static_cast<int>(fminf(share, kThreshold) * kUnits)) >=
+         static_cast<int>(kThreshold * kUnits);
+}
+
+// How the tokens of a chunk pass one kind of write on to each other: what a reads of it, above what q reads.
+union Mixer {
   using System = Tile<float, 2 * kFragmentSize, kFragmentSize>;
+
+  Strip scratch;  // free for the panels, until the scores are known
   System system;
-  Split<HalfTile<2 * kFragmentSize, kFragmentSize>> solved;
+  Split<HalfTile<2 * kFragmentSize, kFragmentSize>> matrices;
 };
 
 // With T = (I + L)^-1 for a strictly lower L, writes T - I above M T.
 //
 // Each of those 32 rows solves x (I + L) = b, for a row b of -L or of M, so each lane substitutes for one, in
 // fp32. Series in powers of L would suit tensor cores, but they blow up when keys are nearly parallel.
-HW_DEVICE void solve(const Fragment& minus_l, const Fragment& m, bool with_remainders, Solver& solver) {
-  using System = Solver::System;
-  System& system = solver.system;
+HW_DEVICE void solve(const Fragment& minus_l, const Fragment& m, bool with_remainders, Mixer& mixer) {
+  using System = Mixer::System;
+  System& system = mixer.system;
   const unsigned lane = fresh_thread_id() % kWarpSize;
 #pragma unroll
   for (int i = 0; i < Fragment::kElements; i += 2) {
@@ -56,8 +75,8 @@ HW_DEVICE void solve(const Fragment& minus_l, const Fragment& m, bool with_remai
     const auto write = [&](auto& tile, const Left& y) {
       tile.piece(lane, piece) = {y.x[0], y.x[1], y.x[2], y.x[3]};
     };
-    write(solver.solved.high, narrow(eight));
-    if (with_remainders) write(solver.solved.low, remainder(eight, narrow(eight)));
+    write(mixer.matrices.high, narrow(eight));
+    if (with_remainders) write(mixer.matrices.low, remainder(eight, narrow(eight)));
   }
 }
 

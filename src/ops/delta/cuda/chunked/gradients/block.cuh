@@ -1,0 +1,100 @@
+// What every gradient kernel knows of its block of 64 tokens, and the order in which it holds them.
+#pragma once
+
+#include "cuda/split.cuh"
+#include "cuda/transfer.cuh"
+#include "ops/delta/cuda/chunked/decay.cuh"
+
+namespace headwater::delta::cuda::chunked {
+
+inline constexpr int kBlockWarps = kPanel / kFragmentSize;
+inline constexpr int kBlockThreads = kBlockWarps * kWarpSize;
+
+struct BlockJob {
+  std::int64_t number;
+  Span tokens;
+  int head, key_head;
+};
+
+// The grid has a block for each block of tokens and each `heads` neighbouring value heads. This is the first.
+HW_DEVICE BlockJob find_block_job(const Problem& problem, int heads = 1) {
+  const unsigned per_block = problem.value_heads / heads;
+  const std::int64_t number = blockIdx.x / per_block;
+  const int head = blockIdx.x % per_block * heads;
+  return {number, problem.sequences.block(number, kBlock).span, head, problem.key_head(head)};
+}
+
+// Tiles hold a chunk's tokens in this order, so that a lane's four columns of a fragment are four tokens in a
+// row and a sum along time is mostly local.
+struct TokenOrder {
+  HW_HOST_DEVICE constexpr int operator()(unsigned row) const {
+    return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+  }
+};
+
+// The tokens of a fragment's element, within their chunks.
+HW_DEVICE int token_of(int element) { return 4 * (lane_id() % 4) + Fragment::column_slot(element); }
+HW_DEVICE int row_token_of(int element) { return TokenOrder{}(Fragment::row(element)); }
+
+struct PerToken {
+  PerColumn groups[kBlock / 4];
+
+  HW_DEVICE float& operator[](unsigned token) { return groups[token / 4].x[token % 4]; }
+  HW_DEVICE PerColumn& chunk(int index) { return groups[4 * index + lane_id() % 4]; }
+
+  HW_DEVICE PerRow chunk_as_rows(int index) {
+    return {{(*this)[kChunk * index + row_token_of(0)], (*this)[kChunk * index + row_token_of(2)]}};
+  }
+
+  // Calls put(a token's entry, the sum of its column) once for each token of a chunk. At each step two lanes
+  // split their columns between them, and add up what the other held.
+  template <typename Put>
+  HW_DEVICE void take_column_sums(const Fragment& a, int index, Put put) {
+    const auto column = [&](int slot) {
+      return a[Fragment::element(0, slot)] + a[Fragment::element(1, slot)];
+    };
+    const auto split = [](float first, float second, int distance) {
+      const bool upper = (lane_id() & distance) != 0;
+      return (upper ? second : first) + __shfl_xor_sync(kAllLanes, upper ? first : second, distance);
+    };
+    float sum = split(split(column(0), column(2), 16), split(column(1), column(3), 16), 8);
+    sum += __shfl_xor_sync(kAllLanes, sum, 4);
+    if ((lane_id() & 4) == 0) put((*this)[kChunk * index + 4 * (lane_id() % 4) + lane_id() / 8], sum);
+  }
+};
+
+// One warp's 16 key channels of a tensor. The gradient replaces the input.
+struct ChannelTile {
+  HalfTile<kBlock, kFragmentSize> tile;
+
+  HW_DEVICE void fetch_from(const TokenView& tensor, const Span& tokens, int head, int channel) {
+    fetch<kWarpSize>(tile, window(tensor, tokens, head).from_column(channel), TokenOrder{});
+  }
+
+  HW_DEVICE void write_to(const TokenView& tensor, const Span& tokens, int head, int channel) const {
+    write_back(tile, 0, window(tensor, tokens, head).from_column(channel), TokenOrder{});
+  }
+
+  // With channels for rows.
+  HW_DEVICE Left chunk(int index) const { return load_transposed<Left>(tile, kChunk * index); }
+  HW_DEVICE void set_chunk(int index, const Left& x) { store_transposed(x, tile, kChunk * index); }
+};
+
+// A token's roles. q reads the state for the output and a for the error. b[0] writes the error, and DPLR's k,
+// as b[1], writes v.
+template <typename X, int kWriters>
+struct Roles {
+  X q, a, b[kWriters];
+};
+
+// Each kernel's shared memory has a part that is laid out anew for each precision.
+template <template <typename> class Tiles>
+union ForEitherPrecision {
+  Tiles<Coarse> coarse;
+  Tiles<Fine> fine;
+
+  HW_DEVICE Tiles<Coarse>& of(Coarse) { return coarse; }
+  HW_DEVICE Tiles<Fine>& of(Fine) { return fine; }
+};
+
+}  // namespace headwater::delta::cuda::chunked

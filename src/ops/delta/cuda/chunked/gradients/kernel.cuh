@@ -1,0 +1,68 @@
+// The frame of the gradient kernels, which take one block of 64 tokens at a time.
+//
+// The two scans have left each token's error and its gradient, the state S that enters the block and the
+// gradient dS' of the one that leaves it. With those no triangular solve is needed, and blocks are
+// independent. The four warps first share out the scores (scores.cuh). Then each takes 16 key channels of
+// every panel, alone. A block with a delicate chunk does both with split operands.
+//
+// A rule (kda.cu, gated_delta.cu, dplr.cu) supplies:
+//
+//   Shared               its shared memory
+//   heads()              how many value heads one block of the grid takes
+//   coarse_values()      where its first slice of values goes
+//   begin()              whatever else can start before the precision is known
+//   differentiate()      the rest, in either precision
+#pragma once
+
+#include "cuda/launch.h"
+#include "ops/delta/cuda/chunked/gradients/values.cuh"
+
+namespace headwater::delta::cuda::chunked {
+
+// Out of line, so that its shortage of registers does not reach the other blocks.
+template <typename Rule>
+__device__ __attribute__((noinline)) void differentiate_finely(const GradientParams& params, BlockJob job) {
+  Rule::template differentiate<Fine>(shared_memory<typename Rule::Shared>(), params, job);
+}
+
+HW_DEVICE void clear_gate_sums(const GateSums& sums, int heads) {
+  if (sums.a_log == nullptr) return;
+  for (int i = threadIdx.x; i < heads * sums.dim; i += kBlockThreads) {
+    const std::int64_t index = std::int64_t{blockIdx.x} * heads * sums.dim + i;
+    sums.a_log[index] = sums.dt_bias[index] = 0.0F;
+  }
+}
+
+template <typename Rule>
+__global__ __launch_bounds__(kBlockThreads,
+                             2) void gradient_kernel(const __grid_constant__ GradientParams params) {
+  const int heads = Rule::heads(params.problem);
+  const BlockJob job = find_block_job(params.problem, heads);
+  if (job.tokens.length == 0) return clear_gate_sums(params.gate_sums, heads);
+
+  // Most blocks are not delicate, so the loads for those start before it is known.
+  auto& shared = shared_memory<typename Rule::Shared>();
+  const auto values = Rule::coarse_values(shared, params, job);
+  values.start_fetch();
+  int flag = DelicateChunks::request(params, job);
+  Rule::begin(shared, params, job);
+  for (BlockJob other = job; ++other.head < job.head + heads;) flag |= DelicateChunks::request(params, other);
+  const bool delicate = DelicateChunks::gather(flag).any();
+  values.finish_fetch();
+
+  delicate ? differentiate_finely<Rule>(params, job)
+           : Rule::template differentiate<Coarse>(shared, params, job);
+}
+
+template <template <typename> class Rule>
+void launch_gradients(const GradientParams& params, cudaStream_t stream) {
+  static_assert(sizeof(typename Rule<bf16>::Shared) <= kPortableSharedBytes);
+  const Problem& problem = params.problem;
+  launch(problem.q.dtype == DType::kBFloat16 ? gradient_kernel<Rule<bf16>> : gradient_kernel<Rule<fp16>>,
+         {"the delta rule's gradients",
+          problem.sequences.block_capacity(kBlock) * (problem.value_heads / Rule<bf16>::heads(problem)),
+          kBlockThreads, sizeof(typename Rule<bf16>::Shared), stream},
+         params);
+}
+
+}  // namespace headwater::delta::cuda::chunked

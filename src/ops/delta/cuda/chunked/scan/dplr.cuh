@@ -1,0 +1,182 @@
+// DPLR's rule for the scan. a and q read the state, b writes what a has read, and k writes v.
+//
+// With decayed products of two tokens, and the scale in those of q:
+//
+//   Lab[i, j] = a[i] . b[j]    and    Lak[i, j] = a[i] . k[j]    for j < i
+//   Mqb[i, j] = q[i] . b[j]    and    Mqk[i, j] = q[i] . k[j]    for j <= i
+//   T = (I - Lab)^-1                  W = Mqb T
+//
+// Lab goes to the solve in fp32, and Lak, which feeds it too, is always split.
+#pragma once
+
+#include "ops/delta/cuda/chunked/key_rate.cuh"
+#include "ops/delta/cuda/chunked/scan/panel.cuh"
+#include "ops/delta/cuda/chunked/scan/state.cuh"
+
+namespace headwater::delta::cuda::chunked {
+
+template <typename Rule>
+class DplrStep {
+ public:
+  //   R = Ah S + Lak V      U = T R      O = scale Qh S + W R + Mqk V      S' = decay S + Bw^T U + Kw^T V
+  template <typename AnyState>
+  static HW_DEVICE void forward(AnyState& state, Slot<Rule>& slot, int chunk) {
+    const bool delicate = slot.delicate;
+    Fragment reads[2], from_values;
+    state.add_reads(reads, slot, kOperandA);
+    const Left v = as_bf16<T>(state.load_input(slot));
+    multiply(from_values, v, load<Right>(slot.mixers[1].matrices));
+    finish_products(reads);
+
+    state.apply_decay(slot.factors.decay);
+    const Fragment residual = generate([&](int i) { return reads[0][i] + from_values[i]; });
+    const Fragment o = generate([&](int i) { return state.scale() * reads[1][i]; });
+    delicate ? write_forward<Fine>(state, slot, chunk, residual, o, v)
+             : write_forward<Coarse>(state, slot, chunk, residual, o, v);
+  }
+
+  //   Y = T^T Bw dS' + W^T dO      dV = Kw dS' + Mqk^T dO + Lak^T Y      dS = decay dS' + scale Qh^T dO +
+  //   Ah^T Y
+  template <typename AnyState>
+  static HW_DEVICE void backward(AnyState& state, Slot<Rule>& slot, int chunk) {
+    const bool delicate = slot.delicate;
+    Fragment reads[2];
+    state.add_reads(reads, slot, Rule::kToEnd);
+    const Left d_o = as_bf16<T>(state.load_input(slot));
+    finish_products(reads);
+    if (delicate) {
+      state.add_reads(reads, slot, Rule::kLow);
+      finish_products(reads);
+    }
+
+    state.apply_decay(slot.factors.decay);
+    delicate ? write_backward<Fine>(state, slot, chunk, reads[0], reads[1], d_o)
+             : write_backward<Coarse>(state, slot, chunk, reads[0], reads[1], d_o);
+  }
+
+ private:
+  using T = typename Rule::Element;
+
+  template <typename Precision, typename AnyState>
+  static HW_DEVICE void write_forward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment u, Fragment o,
+                                      const Left& v) {
+    const auto residual = Precision::round(u);
+    const auto& solved = Precision::part(slot.mixers[0].matrices);
+    multiply(u, residual, load<Right>(solved));
+    multiply(o, residual, load<Right>(solved, kChunk));
+    multiply(o, v, load<Right>(Precision::part(slot.mixers[1].matrices), kChunk));
+    const auto update = Precision::round(u);
+
+    state.begin_writes();
+    state.add_writes(update, slot, Rule::kToEnd);
+    state.add_writes(v, slot, Rule::kToEnd + 1);
+    if constexpr (Precision::kSplit) {
+      state.add_writes(update.high, slot, Rule::kLow);
+      state.add_writes(v, slot, Rule::kLow + 1);
+    }
+    commit_products();
+    state.emit_output(slot, o, chunk);
+    state.template emit_errors<Precision>(slot, u, chunk);
+    state.finish_writes();
+  }
+
+  template <typename Precision, typename AnyState>
+  static HW_DEVICE void write_backward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment y, Fragment dv,
+                                       const Left& d_o) {
+    const auto& solved = Precision::part(slot.mixers[0].matrices);
+    multiply(y, Precision::round(y), load_transposed<Right>(solved));
+    multiply(y, d_o, load_transposed<Right>(solved, kChunk));
+    multiply(dv, d_o, load_transposed<Right>(Precision::part(slot.mixers[1].matrices), kChunk));
+    const auto d_output = Precision::round(generate([&](int i) { return state.scale() * widen(d_o)[i]; }));
+    const auto d_read = Precision::round(y);
+    multiply(dv, d_read, load_transposed<Right>(slot.mixers[1].matrices));
+
+    state.begin_writes();
+    state.add_writes(d_output, slot, kOperandQ);
+    state.add_writes(d_read, slot, kOperandA);
+    commit_products();
+    state.emit_output(slot, dv, chunk);
+    state.template emit_errors<Precision>(slot, y, chunk);
+    state.finish_writes();
+  }
+};
+
+template <typename T, int kKeyDim>
+struct Dplr : PanelLayout<2> {
+  using Element = T;
+  using Step = DplrStep<Dplr>;
+  static constexpr int kPanels = kKeyDim / kPanel;
+  static constexpr int kGroups = most_groups(Rule::kDplr, kKeyDim);
+
+  struct Factors {
+    ChannelDecay<kPanels> decay;
+  };
+
+  // There is no gate to look up, and no number for each token.
+  struct Table {
+    HW_DEVICE void fill(const Problem&, int /*head*/, int /*thread*/, int /*threads*/) {}
+  };
+  struct Scalars {};
+  static HW_DEVICE Scalars fetch(const Problem&, const Job&, int /*step*/) { return {}; }
+
+  static HW_DEVICE void prepare(Slot<Dplr>& slot, Scalars, const Table&, const ScanParams& params,
+                                const Job& job, int step) {
+    const Problem& problem = params.problem;
+    if (problem.key_rate) {
+#pragma unroll 1
+      for (auto& panel : slot.panels) expand_key_rate(panel[kOperandA], panel[kOperandB]);
+    }
+    Fragment ab, qb, qk;
+    multiply_raw(ab, qb, qk, slot);
+    const PerRow own_b = diagonal(qb), own_k = diagonal(qk);
+    // Judged without decay, because the panels must know.
+    const bool delicate = is_delicate(below_diagonal(ab));
+    mark_delicate(delicate, slot, params, job, step);
+
+    Scores<2> scores;
+#pragma unroll 1
+    for (int p = 0; p < kPanels; ++p) {
+      const float2 total =
+          sum_log_decays(slot.panels[p] + kSpare, problem.g.dtype, job.length_at(step), [](float2 g) {
+            return float2{bits_of(g.x), bits_of(g.y)};
+          });
+      prepare_panel<T, Dplr>(slot.panels[p], &slot.mixers[0].scratch, scores, total, delicate);
+      slot.factors.decay.set(p, total);
+    }
+
+    const PerRow scale{{problem.scale, problem.scale}};
+    store(Fine::round(below_diagonal(scores.a[1])), slot.mixers[1].matrices);
+    store(Fine::round(up_to_diagonal(with_diagonal(scores.q[1], own_k) * scale)), slot.mixers[1].matrices,
+          kChunk);
+    solve(below_diagonal(scores.a[0]), up_to_diagonal(with_diagonal(scores.q[0], own_b) * scale), delicate,
+          slot.mixers[0]);
+  }
+
+ private:
+  static HW_DEVICE void expand_key_rate(Strip& key, Strip& rate) {
+#pragma unroll
+    for (int first = 0; first < kChunk; first += kRun) {
+      const KeyRate<T> given{load_rows(key, first), load_rows(rate, first)};
+      __syncwarp();  // all have read what is overwritten
+      store_rows(given.a(), key, first);
+      store_rows(given.b(), rate, first);
+    }
+    __syncwarp();
+  }
+
+  static HW_DEVICE void multiply_raw(Fragment& ab, Fragment& qb, Fragment& qk, const Slot<Dplr>& slot) {
+#pragma unroll 1
+    for (const auto& panel : slot.panels) {
+#pragma unroll
+      for (int channel = 0; channel < kPanel; channel += kFragmentSize) {
+        const Left q = load<Left>(panel[kOperandQ], 0, channel);
+        const Right b = load<Right>(panel[kOperandB], 0, channel);
+        multiply<T>(ab, load<Left>(panel[kOperandA], 0, channel), b);
+        multiply<T>(qb, q, b);
+        multiply<T>(qk, q, load<Right>(panel[kOperandK], 0, channel));
+      }
+    }
+  }
+};
+
+}  // namespace headwater::delta::cuda::chunked

@@ -1,0 +1,154 @@
+// The scan over a sequence in chunks of 16 tokens, forward or in reverse.
+//
+// A block takes one head of one sequence, or a slice of its values. One or two warpgroups hold the state and
+// step through the chunks (state.cuh). Every other warp owns one slot of a ring, and loads and prepares every
+// chunk that falls to it, alone. So the long latencies of a chunk overlap with those of its neighbours, and
+// no barrier spans the block.
+//
+// A rule (kda.cuh, gated_delta.cuh, dplr.cuh) supplies what differs:
+//
+//   kOperands, kStrips, Factors   what a slot holds
+//   Table                         what the block knows of its head's gate
+//   fetch(), prepare()            everything about a chunk that does not depend on the state
+//   Step                          forward() and backward() over a prepared chunk
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/launch.h"
+#include "ops/delta/cuda/chunked/scan/loader.cuh"
+#include "ops/delta/cuda/chunked/scan/state.cuh"
+
+namespace headwater::delta::cuda::chunked {
+
+template <typename ScanRule, bool kOnHopper>
+struct ScanConfig {
+  using Rule = ScanRule;
+  static constexpr bool kHopper = kOnHopper;
+  using Loader = std::conditional_t<kHopper, TmaLoader<Rule>, LaneLoader<Rule>>;
+
+  static constexpr std::size_t kSharedBytes = kHopper ? kHopperSharedBytes : kPortableSharedBytes;
+  static constexpr int kSlots = std::min<int>(
+      (kHopper ? 4 : 2) * Rule::kGroups, (kSharedBytes - sizeof(typename Rule::Table)) / sizeof(Slot<Rule>));
+  static constexpr int kStateWarps = Rule::kGroups * kWarpgroupWarps;
+  // Registers move between whole warpgroups.
+  static constexpr int kPreparerWarps =
+      kHopper ? ceil_div(kSlots, kWarpgroupWarps) * kWarpgroupWarps : kSlots;
+  static constexpr int kThreads = (kStateWarps + kPreparerWarps) * kWarpSize;
+  static constexpr int kBlocksAtOnce = Rule::kGroups == 1 && Rule::kPanels == 1 ? 2 : 1;
+
+  // Only a block of 512 threads with a wide state needs to move registers to it.
+  static constexpr int kRegisters = 128;
+  static constexpr int kStateRegisters = kThreads == 512 && Rule::kPanels == 2 ? 144 : kRegisters;
+  static constexpr int kPreparerRegisters = 2 * kRegisters - kStateRegisters;
+
+  struct Shared {
+    Slot<Rule> slots[kSlots];
+    typename Rule::Table table;
+  };
+  static_assert(sizeof(Shared) <= kSharedBytes);
+};
+
+template <typename Config>
+HW_DEVICE void hold_state(const ScanParams& params, const Job& job, typename Config::Shared& shared,
+                          int warp) {
+  using Step = typename Config::Rule::Step;
+  State<typename Config::Rule, Config::kHopper> state(params, job, warp);
+  const auto for_each_chunk = [&](auto take) {
+#pragma unroll 1
+    for (unsigned step = 0; step < job.chunks; ++step) {
+      auto& slot = shared.slots[step % Config::kSlots];
+      slot.ready.wait(step / Config::kSlots);
+      take(slot, job.chunk_at(step));
+      slot.consumed.arrive();
+    }
+  };
+  params.summarize ? state.set_identity() : state.read(params.first_state);
+  if (job.reverse) {
+    for_each_chunk([&](auto& slot, int chunk) {
+      if (chunk == job.chunks - 1 || chunk % kChunksPerBlock == kChunksPerBlock - 1)
+        state.write_checkpoint(chunk);
+      Step::backward(state, slot, chunk);
+    });
+  } else {
+    for_each_chunk([&](auto& slot, int chunk) {
+      if (chunk % kChunksPerBlock == 0) state.write_checkpoint(chunk);
+      Step::forward(state, slot, chunk);
+    });
+  }
+  state.write(params.last_state);
+}
+
+template <typename Config>
+HW_DEVICE void fill_slot(const ScanParams& params, const typename Config::Loader& loader, const Job& job,
+                         typename Config::Shared& shared, int index) {
+  using Rule = typename Config::Rule;
+  auto& slot = shared.slots[index];
+#pragma unroll 1
+  for (int step = index, round = 0; step < job.chunks; step += Config::kSlots, ++round) {
+    if (round > 0) slot.consumed.wait(round - 1);
+    loader.start(slot, job, step);
+    const auto scalars = Rule::fetch(params.problem, job, step);
+    loader.finish(slot, job, step, round);
+    Rule::prepare(slot, scalars, shared.table, params, job, step);
+    publish_strips();
+    slot.ready.arrive();
+  }
+}
+
+template <typename Config>
+__global__ __launch_bounds__(Config::kThreads, Config::kBlocksAtOnce) void scan_kernel(
+    const __grid_constant__ ScanParams params, const __grid_constant__ typename Config::Loader loader,
+    int groups) {
+  auto& shared = shared_memory<typename Config::Shared>();
+  const Job job = find_job(params, groups);
+  if (params.segment != 0 && job.length == 0) return;
+  shared.table.fill(params.problem, job.head, threadIdx.x, Config::kThreads);
+  if (threadIdx.x < Config::kSlots) {
+    shared.slots[threadIdx.x].loaded.init(1);
+    shared.slots[threadIdx.x].ready.init(1);
+    shared.slots[threadIdx.x].consumed.init(groups * kWarpgroupWarps);
+  }
+  __syncthreads();
+
+  const int warp = warp_id();
+  if (warp < Config::kStateWarps) {
+    set_registers<Config::kRegisters, Config::kStateRegisters>();
+    if (warp < groups * kWarpgroupWarps) hold_state<Config>(params, job, shared, warp);
+  } else {
+    set_registers<Config::kRegisters, Config::kPreparerRegisters>();
+    const int index = warp - Config::kStateWarps;
+    if (index < Config::kSlots) fill_slot<Config>(params, loader, job, shared, index);
+  }
+}
+
+template <typename Config>
+void launch_for_config(const ScanParams& params, cudaStream_t stream) {
+  const Problem& problem = params.problem;
+  const std::int64_t heads =
+      problem.value_heads *
+      (params.segment == 0 ? problem.sequences.count : problem.sequences.block_capacity(params.segment));
+  const int panels = ceil_div(params.state_columns(), kPanel);
+  // Blocks that share a head repeat its preparation, which is worth it only on multiprocessors that would
+  // idle.
+  const bool spread = heads * panels <= device_info(problem.device.index).multiprocessors;
+  const int groups = spread || panels == 1 ? 1 : Config::Rule::kGroups;
+  launch(scan_kernel<Config>,
+         {"the delta rule's scan", heads * ceil_div(panels, groups), Config::kThreads,
+          sizeof(typename Config::Shared), stream},
+         params, typename Config::Loader(params), groups);
+}
+
+template <template <typename, int> class Rule, bool kHopper>
+void launch_for_shape(const ScanParams& params, cudaStream_t stream) {
+  const int key_dim = padded_key_dim(params.problem.key_dim);
+  const auto with_element = [&]<typename T>() {
+    if (key_dim == 64) return launch_for_config<ScanConfig<Rule<T, 64>, kHopper>>(params, stream);
+    if (key_dim == 128) return launch_for_config<ScanConfig<Rule<T, 128>, kHopper>>(params, stream);
+    return launch_for_config<ScanConfig<Rule<T, 256>, kHopper>>(params, stream);
+  };
+  if (params.problem.q.dtype == DType::kBFloat16) return with_element.template operator()<bf16>();
+  return with_element.template operator()<fp16>();
+}
+
+}  // namespace headwater::delta::cuda::chunked

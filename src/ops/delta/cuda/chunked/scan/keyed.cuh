@@ -1,0 +1,161 @@
+// What KDA and the gated delta rule share. Both read and write the state with one key.
+//
+// q and k go to the tensor cores unnormalised. Their scales rq and r, and c = beta r, are applied in fp32 to
+// the small matrices. With kk and qk the decayed products of two tokens:
+//
+//   L[i, j] = r[i] kk[i, j] c[j] for j < i        M[i, j] = rq[i] qk[i, j] c[j] for j <= i
+//   T = (I + L)^-1                                W = M T
+#pragma once
+
+#include "cuda/activations.cuh"
+#include "cuda/fetch.cuh"
+#include "ops/delta/cuda/chunked/scan/state.cuh"
+
+namespace headwater::delta::cuda::chunked {
+
+// One number for each token goes straight to registers. Lane t takes token t.
+HW_DEVICE Fetched<1> fetch_scalars(const View& view, const Job& job, int step) {
+  return {view, view.offset(job.batch, job.first_token(step) + lane_id(), job.head), 0,
+          lane_id() < job.length_at(step)};
+}
+
+// Without decay.
+struct KeyProducts {
+  Fragment kk, qk, qq;
+
+  template <typename Rule>
+  HW_DEVICE explicit KeyProducts(const Slot<Rule>& slot) {
+    using T = typename Rule::Element;
+#pragma unroll 1
+    for (const auto& panel : slot.panels) {
+#pragma unroll
+      for (int channel = 0; channel < kPanel; channel += kFragmentSize) {
+        const Left k = load<Left>(panel[kOperandA], 0, channel);
+        const Left q = load<Left>(panel[kOperandQ], 0, channel);
+        const Right k_columns = load<Right>(panel[kOperandA], 0, channel);
+        multiply<T>(kk, k, k_columns);
+        multiply<T>(qk, q, k_columns);
+        multiply<T>(qq, q, load<Right>(panel[kOperandQ], 0, channel));
+      }
+    }
+  }
+};
+
+struct KeyScales {
+  ColumnVector<kChunk> k, q, write;  // r, rq and c
+
+  HW_DEVICE void set(const KeyProducts& raw, float beta, const ScanParams& params, const Job& job, int step) {
+    const Problem& problem = params.problem;
+    const auto inverse_norm = [&](const Fragment& squares) {
+      return problem.qk_l2norm ? rsqrtf(spread_diagonal(diagonal(squares)) + kL2NormEpsilon) : 1.0F;
+    };
+    const float k_scale = inverse_norm(raw.kk);
+    const float q_scale = inverse_norm(raw.qq) * problem.scale;
+    const int token = lane_id();
+    if (token < kChunk) {
+      k.at(token) = k_scale;
+      q.at(token) = q_scale;
+      write.at(token) = k_scale * activate_beta(beta, problem.beta_activation);
+      if (params.scales.data != nullptr && job.first_value == 0 && token < job.length_at(step)) {
+        params.scales.at(job.batch, job.first_token(step) + token, job.head) = {q_scale, k_scale};
+      }
+    }
+    __syncwarp();
+  }
+
+  HW_DEVICE Fragment minus_l(const Fragment& kk) const {
+    const PerRow row = k.load_rows();
+    const PerColumn column = write.load();
+    return below_diagonal(generate([&](int i) { return -row[i] * kk[i] * column[i]; }));
+  }
+
+  HW_DEVICE Fragment m(const Fragment& qk) const { return up_to_diagonal(qk * q.load_rows() * write.load()); }
+};
+
+// The step over a prepared chunk. Kh, Qh and Kw are k and q with their decays, which are in the strips or in
+// the scales.
+template <typename Rule>
+class KeyedStep {
+ public:
+  //   R = V - r Kh S      E = T R      O = rq Qh S + W R      S' = decay S + Kw^T (c E)
+  template <typename AnyState>
+  static HW_DEVICE void forward(AnyState& state, Slot<Rule>& slot, int chunk) {
+    const bool delicate = slot.delicate;
+    Fragment reads[2];
+    state.add_reads(reads, slot, kOperandA);
+    const Fragment v = widen<T>(state.load_input(slot));
+    const PerColumn k_scale = slot.factors.scales.k.load();
+    finish_products(reads);
+
+    state.apply_decay(slot.factors.decay);
+    const Fragment residual = generate([&](int i) { return v[i] - k_scale[i] * reads[0][i]; });
+    delicate ? write_forward<Fine>(state, slot, chunk, residual, reads[1])
+             : write_forward<Coarse>(state, slot, chunk, residual, reads[1]);
+  }
+
+  //   dV = T^T (c Kw dS') + W^T dO      dS = decay dS' + Qh^T (rq dO) - Kh^T (r dV)
+  template <typename AnyState>
+  static HW_DEVICE void backward(AnyState& state, Slot<Rule>& slot, int chunk) {
+    const bool delicate = slot.delicate;
+    Fragment reads[1];
+    state.add_reads(reads, slot, Rule::kToEnd);
+    const Left d_o = as_bf16<T>(state.load_input(slot));
+    finish_products(reads);
+    if (kRoundsKeys && delicate) {
+      state.add_reads(reads, slot, Rule::kLow);
+      finish_products(reads);
+    }
+
+    state.apply_decay(slot.factors.decay);
+    const Fragment d_errors = reads[0] * slot.factors.scales.write.load();
+    delicate ? write_backward<Fine>(state, slot, chunk, d_errors, d_o)
+             : write_backward<Coarse>(state, slot, chunk, d_errors, d_o);
+  }
+
+ private:
+  using T = typename Rule::Element;
+  static constexpr bool kRoundsKeys = Rule::kLow < Rule::kStrips;
+
+  template <typename Precision, typename AnyState>
+  static HW_DEVICE void write_forward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment errors,
+                                      const Fragment& read) {
+    const KeyScales& scales = slot.factors.scales;
+    const auto residual = Precision::round(errors);
+    const auto& solved = Precision::part(slot.mixers[0].matrices);
+    multiply(errors, residual, load<Right>(solved));
+    Fragment o = read * scales.q.load();
+    multiply(o, residual, load<Right>(solved, kChunk));
+    const auto update = Precision::round(errors * scales.write.load());
+
+    state.begin_writes();
+    state.add_writes(update, slot, Rule::kToEnd);
+    if constexpr (Precision::kSplit && kRoundsKeys) state.add_writes(update.high, slot, Rule::kLow);
+    commit_products();
+    state.emit_output(slot, o, chunk);
+    state.template emit_errors<Precision>(slot, errors, chunk);
+    state.finish_writes();
+  }
+
+  template <typename Precision, typename AnyState>
+  static HW_DEVICE void write_backward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment dv,
+                                       const Left& d_o) {
+    const KeyScales& scales = slot.factors.scales;
+    const auto& solved = Precision::part(slot.mixers[0].matrices);
+    multiply(dv, Precision::round(dv), load_transposed<Right>(solved));
+    multiply(dv, d_o, load_transposed<Right>(solved, kChunk));
+    const auto d_output = Precision::round(widen(d_o) * scales.q.load());
+    const PerColumn k_scale = scales.k.load();
+    const auto d_read = Precision::round(generate([&](int i) { return -k_scale[i] * dv[i]; }));
+
+    state.begin_writes();
+    state.add_writes(d_output, slot, kOperandQ);
+    state.add_writes(d_read, slot, kOperandA);
+    commit_products();
+    state.emit_output(slot, dv, chunk);
+    // The gradient kernel reads dV as T, and rounds that to bf16.
+    if constexpr (Precision::kSplit) state.emit_remainder(slot, dv, as_bf16<T>(narrow<T>(dv)), chunk);
+    state.finish_writes();
+  }
+};
+
+}  // namespace headwater::delta::cuda::chunked

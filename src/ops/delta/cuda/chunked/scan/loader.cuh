@@ -1,0 +1,104 @@
+// How a preparing warp brings a chunk into its slot: by TMA on Hopper, and by its own lanes anywhere.
+//
+// A loader is a kernel argument. After start() and finish(), tokens past the sequence's end have zero
+// operands and values.
+#pragma once
+
+#include "cuda/tma.cuh"
+#include "cuda/transfer.cuh"
+#include "ops/delta/cuda/chunked/scan/slot.cuh"
+
+namespace headwater::delta::cuda::chunked {
+
+template <typename Rule, typename Source>
+struct Sources {
+  static constexpr int kOperands = Rule::kOperands;
+
+  Source of_panel[kOperands + 1] = {};  // in the order of their strips, with g last
+  Source input;
+  int panel_strips = kOperands;
+
+  // describe(tensor, heads) makes a source.
+  template <typename Describe>
+  Sources(const ScanParams& params, Describe describe)
+      : input(describe(params.input, params.problem.value_heads)) {
+    for (int n = 0; n < kOperands; ++n) of_panel[n] = describe(params.operands[n], params.problem.key_heads);
+    if (!params.g) return;
+    of_panel[kOperands] = describe(params.g, params.problem.value_heads);
+    panel_strips += params.g.view.dtype == DType::kFloat32 ? 2 : 1;
+  }
+
+  // Calls f(strip, source, head, first column) for each strip of the slot that is loaded.
+  template <typename F>
+  HW_DEVICE void for_each_strip(Slot<Rule>& slot, const Job& job, F f) const {
+#pragma unroll 1
+    for (int p = 0; p < Rule::kPanels; ++p) {
+#pragma unroll 1
+      for (int n = 0; n < panel_strips; ++n) {
+        f(slot.panels[p][n], of_panel[min(n, kOperands)], n < kOperands ? job.key_head : job.head,
+          p * kPanel + (n > kOperands ? WideStrip::kColumns : 0));
+      }
+    }
+#pragma unroll 1
+    for (int group = 0; group < job.groups; ++group) {
+      f(slot.values[group], input, job.head, job.first_value + group * kPanel);
+    }
+  }
+};
+
+template <typename Rule>
+struct LaneLoader : Sources<Rule, TokenView> {
+  explicit LaneLoader(const ScanParams& params)
+      : Sources<Rule, TokenView>(params, [](const TokenView& tensor, int /*heads*/) { return tensor; }) {}
+
+  HW_DEVICE void start(Slot<Rule>& slot, const Job& job, int step) const {
+    this->for_each_strip(slot, job, [&](Strip& strip, const TokenView& source, int head, int column) {
+      if (source.view.dtype == DType::kFloat32) {
+        fetch<kWarpSize>(reinterpret_cast<WideStrip&>(strip),
+                         window<float>(source, job.tokens_at(step), head).from_column(column));
+      } else {
+        fetch<kWarpSize>(strip, window(source, job.tokens_at(step), head).from_column(column));
+      }
+    });
+  }
+
+  HW_DEVICE void finish(Slot<Rule>&, const Job&, int /*step*/, int /*round*/) const {
+    wait_for_copies();
+    __syncwarp();
+  }
+};
+
+template <typename Rule>
+struct TmaLoader : Sources<Rule, CUtensorMap> {
+  explicit TmaLoader(const ScanParams& params)
+      : Sources<Rule, CUtensorMap>(params, [&](const TokenView& tensor, int heads) {
+          return make_tensor_map(tensor, params.problem.sequences, heads);
+        }) {}
+
+  HW_DEVICE void start(Slot<Rule>& slot, const Job& job, int step) const {
+    publish_strips();  // the slot's earlier writers go before the copy engine
+    if (elect_one()) {
+      expect_boxes(slot.loaded, Rule::kPanels * this->panel_strips + job.groups);
+      this->for_each_strip(slot, job, [&](Strip& strip, const CUtensorMap& source, int head, int column) {
+        fetch_box(&strip, source, {job.batch, job.first_token(step), head, column}, slot.loaded);
+      });
+    }
+    slot.loaded.arrive();
+  }
+
+  // A box does not stop at the end of a packed sequence, so what it took of the next is wiped.
+  HW_DEVICE void finish(Slot<Rule>& slot, const Job& job, int step, int round) const {
+    slot.loaded.wait(round);
+#pragma unroll 1
+    for (int i = job.length_at(step) * Strip::kPieces + lane_id(); i < kChunk * Strip::kPieces;
+         i += kWarpSize) {
+      for (auto& panel : slot.panels) {
+        for (int n = 0; n < Rule::kOperands; ++n) panel[n].data[i] = {};
+      }
+      for (Strip& values : slot.values) values.data[i] = {};
+    }
+    __syncwarp();
+  }
+};
+
+}  // namespace headwater::delta::cuda::chunked

@@ -1,0 +1,260 @@
+// For rules with a decay in each channel: one warp applies it to a panel, and adds the panel's share to the
+// chunk's scores.
+//
+// A lane takes two channels through all 16 tokens, so the sum of the log decays needs no shuffle. It goes
+// four tokens at a time, with G in shared memory between the passes: unrolled, the scan outgrows the
+// instruction cache.
+#pragma once
+
+#include <array>
+#include <type_traits>
+
+#include "ops/delta/cuda/chunked/decay.cuh"
+#include "ops/delta/cuda/chunked/scan/slot.cuh"
+
+namespace headwater::delta::cuda::chunked {
+
+// Which strips of a panel hold what. Two vectors read the state, a and q, and one or two write to it.
+template <int kWriterCount>
+struct PanelLayout {
+  static constexpr int kWriters = kWriterCount;
+  static constexpr int kLag = kWriters - 1;  // DPLR's a reads the state before its own token's decay
+  static constexpr int kOperands = 2 * kWriters;
+  static constexpr int kStrips = 2 + 2 * kWriters;
+
+  static constexpr int kRawWriters = kOperands - 2;  // KDA's k both reads and writes
+  static constexpr int kToEnd = 2;                   // the writers, decayed to the chunk's end
+  static constexpr int kLow = kToEnd + kWriters;     // for a delicate chunk, their remainders
+  static constexpr int kSpare = kOperands;           // two strips, where the raw gate arrives
+};
+
+// Each reader's products with each writer, decayed from token j to token i. Only the part below the diagonal
+// means anything.
+template <int kWriters>
+struct Scores {
+  Fragment a[kWriters], q[kWriters];
+
+  HW_DEVICE void add(const Strip* readers, const Strip* writers) {
+#pragma unroll
+    for (int channel = 0; channel < kPanel; channel += kFragmentSize) {
+      const Left a_rows = load<Left>(readers[kOperandA], 0, channel);
+      const Left q_rows = load<Left>(readers[kOperandQ], 0, channel);
+#pragma unroll
+      for (int w = 0; w < kWriters; ++w) {
+        const Right columns = load<Right>(writers[w], 0, channel);
+        multiply(a[w], a_rows, columns);
+        multiply(q[w], q_rows, columns);
+      }
+    }
+  }
+};
+
+HW_DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+HW_DEVICE float2 operator-(float2 a, float2 b) { return {a.x - b.x, a.y - b.y}; }
+HW_DEVICE float2 operator*(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
+HW_DEVICE float2 power_of_two(float2 a) { return {exp2_fast(a.x), exp2_fast(a.y)}; }
+HW_DEVICE std::uint32_t narrow_pair(float2 a) { return pack<bf16>(a.x, a.y); }
+
+// The lane's two channels of four tokens.
+inline constexpr int kRun = 4;
+inline constexpr int kRuns = kChunk / kRun;
+using Run = std::array<float2, kRun>;
+
+template <typename T>
+HW_DEVICE Run widen_run(const Matrices& rows) {
+  return {unpack<T>(rows.x[0]), unpack<T>(rows.x[1]), unpack<T>(rows.x[2]), unpack<T>(rows.x[3])};
+}
+
+HW_DEVICE Run read_gate(const Strip* spare, DType dtype, int first) {
+  if (dtype == DType::kBFloat16) return widen_run<bf16>(load_rows(spare[0], first));
+  if (dtype == DType::kFloat16) return widen_run<fp16>(load_rows(spare[0], first));
+  const auto& half = reinterpret_cast<const WideStrip&>(spare[lane_id() / 16]);
+  const auto at = [&](int i) {
+    return reinterpret_cast<const float2*>(&half.piece(first, 0, i, lane_id() % 16 / 2))[lane_id() % 2];
+  };
+  return {at(0), at(1), at(2), at(3)};
+}
+
+// G waits where the same tokens' raw gate was, a channel in each of the two strips.
+HW_DEVICE void park(const Run& g, Strip* spare, int first) {
+  Matrices even, odd;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    even.x[i] = __float_as_uint(g[i].x);
+    odd.x[i] = __float_as_uint(g[i].y);
+  }
+  store_rows(even, spare[0], first);
+  store_rows(odd, spare[1], first);
+}
+
+HW_DEVICE Run parked(const Strip* spare, int first) {
+  const Matrices even = load_rows(spare[0], first);
+  const Matrices odd = load_rows(spare[1], first);
+  const auto at = [&](int i) { return float2{__uint_as_float(even.x[i]), __uint_as_float(odd.x[i])}; };
+  return {at(0), at(1), at(2), at(3)};
+}
+
+// Parks G, and returns its last. to_bits() takes the lane's raw pair. Tokens past the end do not decay.
+template <typename ToBits>
+HW_DEVICE float2 sum_log_decays(Strip* spare, DType dtype, int length, ToBits to_bits) {
+  float2 sum{};
+#pragma unroll 1
+  for (int first = 0; first < kChunk; first += kRun) {
+    Run g = read_gate(spare, dtype, first);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const float2 bits = to_bits(g[i]);
+      if (first + i < length) sum = sum + bits;
+      g[i] = sum;
+    }
+    __syncwarp();  // all have read the raw gate
+    park(g, spare, first);
+  }
+  __syncwarp();
+  return sum;
+}
+
+// At one level of the tree a token either reads or writes. So two strips take a and q of the right
+// halves and the writers of the left halves, each times its factor. The panel is still raw.
+template <typename T, typename Layout, int kHalf>
+HW_DEVICE void apply_tree_factors(const Strip* panel, const Run (&g)[kRuns], Strip* level) {
+  const auto scaled = [&](std::uint32_t pair, int token, int anchor) {
+    if (token == anchor) return as_bf16<T>(pair);
+    const float2 here = g[token / kRun][token % kRun], there = g[anchor / kRun][anchor % kRun];
+    return narrow_pair(unpack<T>(pair) * power_of_two(token > anchor ? here - there : there - here));
+  };
+#pragma unroll
+  for (int first = 0; first < kChunk; first += kRun) {
+    const int raw =
+        Layout::kRawWriters != 0 && ((first + lane_id() / 8) & kHalf) == 0 ? Layout::kRawWriters : 0;
+    Matrices x = load_rows(panel[raw], first);
+    Matrices y = load_rows(panel[raw + 1], first);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const int t = first + i;
+      const int anchor = tree_anchor(t, kHalf);
+      x.x[i] = scaled(x.x[i], t > anchor ? t - Layout::kLag : t, anchor);
+      y.x[i] = t > anchor || Layout::kWriters == 2 ? scaled(y.x[i], t, anchor) : 0;
+    }
+    store_rows(x, level[0], first);
+    store_rows(y, level[1], first);
+  }
+}
+
+template <typename T, typename Layout>
+HW_DEVICE void add_tree_scores(Scores<Layout::kWriters>& scores, Strip* panel, Strip* scratch) {
+  // With only one strip of scratch, the levels take G's two, and G waits in registers.
+  constexpr bool kEvicts = Layout::kWriters < 2;
+  Strip* const spare = panel + Layout::kSpare;
+  Strip* const level = kEvicts ? spare : scratch;
+  Run g[kRuns];
+  const auto read_sums = [&] {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) g[run] = parked(spare, run * kRun);
+  };
+  if constexpr (kEvicts) read_sums();
+#pragma unroll 1
+  for (int half = 1; half < kChunk; half *= 2) {
+    __syncwarp();  // all have read what is overwritten
+    if constexpr (!kEvicts) read_sums();
+      // Or the compiler keeps all levels' factors in registers at once.
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) {
+      float2& x = g[t / kRun][t % kRun];
+      x = {opaque(x.x), opaque(x.y)};
+    }
+    switch (half) {
+      case 1:
+        apply_tree_factors<T, Layout, 1>(panel, g, level);
+        break;
+      case 2:
+        apply_tree_factors<T, Layout, 2>(panel, g, level);
+        break;
+      case 4:
+        apply_tree_factors<T, Layout, 4>(panel, g, level);
+        break;
+      default:
+        apply_tree_factors<T, Layout, 8>(panel, g, level);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int w = 0; w < Layout::kWriters; ++w) {
+      Scores<1> products;
+      products.add(level, level + w);
+#pragma unroll
+      for (int i = 0; i < Fragment::kElements; ++i) {
+        if (meet_at_level(Fragment::row(i), Fragment::column(i), half)) {
+          scores.a[w][i] += products.a[0][i];
+          scores.q[w][i] += products.q[0][i];
+        }
+      }
+    }
+  }
+  __syncwarp();
+  if constexpr (kEvicts) {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) park(g[run], spare, run * kRun);
+    __syncwarp();
+  }
+}
+
+// Leaves the readers times 2^G and the writers times 2^(G[last] - G), and in the scratch the writers times
+// 2^-G.
+template <typename T, typename Layout, typename Precision>
+HW_DEVICE void apply_decays(Strip* panel, Strip* scratch, float2 total) {
+  constexpr int kWriters = Layout::kWriters;
+  constexpr int kResults = Precision::kSplit ? Layout::kStrips : Layout::kLow;
+  const float2 undo_total = power_of_two(float2{} - total);
+  float2 previous{1.0F, 1.0F};
+#pragma unroll 1
+  for (int first = 0; first < kChunk; first += kRun) {
+    const Run g = parked(panel + Layout::kSpare, first);
+    Matrices raw[Layout::kOperands], results[Layout::kStrips], undone[kWriters];
+#pragma unroll
+    for (int n = 0; n < Layout::kOperands; ++n) raw[n] = load_rows(panel[n], first);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const auto own = [&](int n) { return unpack<T>(raw[n].x[i]); };
+      const float2 from_start = power_of_two(g[i]);
+      const float2 to_end = power_of_two(total - g[i]);
+      results[kOperandA].x[i] = narrow_pair(own(kOperandA) * (Layout::kLag == 0 ? from_start : previous));
+      results[kOperandQ].x[i] = narrow_pair(own(kOperandQ) * from_start);
+      previous = from_start;
+#pragma unroll
+      for (int w = 0; w < kWriters; ++w) {
+        const float2 decayed = own(Layout::kRawWriters + w) * to_end;
+        results[Layout::kToEnd + w].x[i] = narrow_pair(decayed);
+        results[Layout::kLow + w].x[i] = narrow_pair(decayed - unpack<bf16>(narrow_pair(decayed)));
+        undone[w].x[i] = narrow_pair(decayed * undo_total);
+      }
+    }
+    __syncwarp();  // all have read what is overwritten
+#pragma unroll
+    for (int n = 0; n < kResults; ++n) store_rows(results[n], panel[n], first);
+#pragma unroll
+    for (int w = 0; w < kWriters; ++w) store_rows(undone[w], scratch[w], first);
+  }
+  __syncwarp();
+}
+
+// With G parked, and `total` its last. The scratch has a strip for each writer.
+template <typename T, typename Layout>
+HW_DEVICE void prepare_panel(Strip* panel, Strip* scratch, Scores<Layout::kWriters>& scores, float2 total,
+                             bool delicate) {
+  const bool mild = __all_sync(kAllLanes, fminf(total.x, total.y) > kMildest);
+  if (!mild) add_tree_scores<T, Layout>(scores, panel, scratch);
+  delicate ? apply_decays<T, Layout, Fine>(panel, scratch, total)
+           : apply_decays<T, Layout, Coarse>(panel, scratch, total);
+  if (mild) scores.add(panel, scratch);
+  __syncwarp();  // all have read the scratch
+}
+
+// Over a whole chunk.
+template <int kPanels>
+struct ChannelDecay : ColumnVector<kPanels * kPanel> {
+  HW_DEVICE void set(int panel, float2 total) {
+    reinterpret_cast<float2&>(this->at(panel * kPanel + 2 * lane_id())) = power_of_two(total);
+  }
+};
+
+}  // namespace headwater::delta::cuda::chunked

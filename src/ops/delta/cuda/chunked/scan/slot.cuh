@@ -1,0 +1,38 @@
+// One chunk in shared memory: filled by a preparing warp, read by the warps that hold the state.
+#pragma once
+
+#include "cuda/barrier.cuh"
+#include "cuda/warpgroup.cuh"
+#include "ops/delta/cuda/chunked/scan/job.cuh"
+#include "ops/delta/cuda/chunked/scan/solve.cuh"
+
+namespace headwater::delta::cuda::chunked {
+
+// Half of a panel's gate in fp32, in the room of one strip.
+using WideStrip = Tile<float, kChunk, kPanel / 2>;
+
+// The rule's first kOperands strips arrive raw from the tensors, followed by the gate if each channel has
+// one.
+template <typename Rule>
+struct alignas(1024) Slot {
+  Strip panels[Rule::kPanels][Rule::kStrips];  // 64 key channels each
+  Strip values[Rule::kGroups];                 // one for each warpgroup, which also stages its results there
+  Mixer mixers[Rule::kWriters];                // T - I above W; and for DPLR, Lak above Mqk
+  typename Rule::Factors factors;              // whatever else its step needs
+  bool delicate;
+  Barrier loaded, ready, consumed;
+};
+
+// Tells the state's warps, and the gradient kernel.
+template <typename Rule>
+HW_DEVICE void mark_delicate(bool delicate, Slot<Rule>& slot, const ScanParams& params, const Job& job,
+                             int step) {
+  if (lane_id() != 0) return;
+  slot.delicate = delicate;
+  if (params.remainders.flags == nullptr || job.first_value != 0) return;
+  const int chunk = job.chunk_at(step);
+  params.remainders.present(job.first_block + chunk / kChunksPerBlock, job.head)[chunk % kChunksPerBlock] =
+      delicate;
+}
+
+}  // namespace headwater::delta::cuda::chunked

@@ -1,0 +1,154 @@
+// One warp's 16 value channels of the state, in registers, and what a rule's step does with them.
+//
+// Everything here is transposed: rows are value channels, and columns are key channels or tokens. So the
+// state is both the accumulator of its update and the register operand of its reads, and never visits shared
+// memory.
+#pragma once
+
+#include "cuda/transfer.cuh"
+#include "ops/delta/cuda/chunked/scan/slot.cuh"
+
+namespace headwater::delta::cuda::chunked {
+
+template <typename Rule, bool kVectorsOnly>
+class State {
+ public:
+  using ChunkSlot = Slot<Rule>;
+
+  HW_DEVICE State(const ScanParams& params, const Job& job, int warp)
+      : params_(params),
+        job_(job),
+        group_(warp / kWarpgroupWarps),
+        column_(warp % kWarpgroupWarps * kFragmentSize),
+        first_value_(job.first_value + warp * kFragmentSize) {}
+
+  HW_DEVICE void read(const View& view) {
+    for_each_element(view, [](float& x, const float& stored) { x = stored; });
+  }
+
+  HW_DEVICE void set_identity() {
+    const int first_key = first_value_ - params_.identity_column();
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      s_[f] = generate([&](int i) {
+        return f * kFragmentSize == first_key && Fragment::row(i) == Fragment::column(i) ? 1.0F : 0.0F;
+      });
+    }
+  }
+
+  HW_DEVICE void write(const View& view) {
+    for_each_element(view, [](const float& x, float& stored) { stored = x; });
+  }
+
+  // Before a chunk's step, if the scan enters a block there.
+  HW_DEVICE void write_checkpoint(int chunk) const {
+    const Checkpoints& checkpoints = params_.checkpoints;
+    const int value_group = first_value_ / kFragmentSize;
+    if (checkpoints.data == nullptr || value_group >= checkpoints.value_groups) return;
+    uint4* const first =
+        checkpoints.at(job_.first_block + chunk / kChunksPerBlock, job_.head, 0, value_group) + lane_id();
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      const Left operand = narrow(s_[f]);
+      first[f * kWarpSize] = {operand.x[0], operand.x[1], operand.x[2], operand.x[3]};
+    }
+  }
+
+  HW_DEVICE float scale() const { return params_.problem.scale; }
+
+  HW_DEVICE Left load_input(const ChunkSlot& slot) const {
+    return load_transposed<Left>(slot.values[group_], 0, column_);
+  }
+
+  // Starts the products of the state with the transposes of neighbouring strips.
+  template <int kStrips>
+  HW_DEVICE void add_reads(Fragment (&reads)[kStrips], const ChunkSlot& slot, int first_strip) const {
+    Left state[kFragments];
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) state[f] = narrow(s_[f]);
+    begin_products(reads);
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      multiply_by_transposed(reads, state[f], slot.panels[f / kStripFragments] + first_strip,
+                             f % kStripFragments * kFragmentSize);
+    }
+    commit_products();
+  }
+
+  template <typename Decay>
+  HW_DEVICE void apply_decay(const Decay& decay) {
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) s_[f] = s_[f] * decay.load(f * kFragmentSize);
+  }
+
+  HW_DEVICE void begin_writes() { begin_products(s_); }
+  HW_DEVICE void finish_writes() { finish_products(s_); }
+
+  HW_DEVICE void add_writes(const Left& values, const ChunkSlot& slot, int strip) {
+#pragma unroll
+    for (int p = 0; p < kPanels; ++p) multiply_by(s_ + p * kStripFragments, values, slot.panels[p][strip]);
+  }
+
+  HW_DEVICE void add_writes(const Split<Left>& values, const ChunkSlot& slot, int strip) {
+    add_writes(values.high, slot, strip);
+    add_writes(values.low, slot, strip);
+  }
+
+  HW_DEVICE void emit_output(ChunkSlot& slot, const Fragment& output, int chunk) const {
+    if (params_.output) emit(slot, narrow<typename Rule::Element>(output), params_.output, chunk);
+  }
+
+  template <typename Precision>
+  HW_DEVICE void emit_errors(ChunkSlot& slot, const Fragment& errors, int chunk) const {
+    if (params_.errors) emit(slot, narrow(errors), params_.errors, chunk);
+    if constexpr (Precision::kSplit) emit_remainder(slot, errors, narrow(errors), chunk);
+  }
+
+  HW_DEVICE void emit_remainder(ChunkSlot& slot, const Fragment& exact, const Left& high, int chunk) const {
+    if (params_.remainders.values) emit(slot, remainder(exact, high), params_.remainders.values, chunk);
+  }
+
+ private:
+  static constexpr int kPanels = Rule::kPanels;
+  static constexpr int kFragments = kPanels * kStripFragments;
+
+  template <typename F>
+  HW_DEVICE void for_each_element(const View& view, F f) {
+    if (!view) return;
+    const int keys = params_.problem.key_dim - Fragment::column(0);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int value = first_value_ + Fragment::row(2 * r);
+      if (value >= params_.state_columns()) continue;
+      float* stored = view.at<float>(job_.state, job_.head, Fragment::column(0), value);
+#pragma unroll
+      for (int key = 0; key < kPanels * kPanel; key += 8, stored += 8 * view.stride[2]) {
+        Fragment& fragment = s_[key / kFragmentSize];
+        const int i = Fragment::element(r, key / 8 % 2 * 2);
+        if (key < keys) f(fragment[i], stored[0]);
+        if (key + 1 < keys) f(fragment[i + 1], stored[view.stride[2]]);
+      }
+    }
+  }
+
+  // Through this warp's columns of the input, which it has read by now.
+  HW_DEVICE void emit(ChunkSlot& slot, const Left& result, const TokenView& to, int chunk) const {
+    __syncwarp();
+    store_transposed(result, slot.values[group_], 0, column_);
+    __syncwarp();
+    const auto sequence = window(to, {job_.batch, job_.begin, job_.length}, job_.head);
+    write_back(slot.values[group_], column_,
+               (kVectorsOnly ? sequence.known_vectors() : sequence)
+                   .from_column(first_value_)
+                   .from_row(chunk * kChunk));
+  }
+
+  const ScanParams& params_;
+  const Job& job_;
+  const int group_;
+  const int column_;
+  const int first_value_;
+  Fragment s_[kFragments];
+};
+
+}  // namespace headwater::delta::cuda::chunked
