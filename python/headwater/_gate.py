@@ -72,7 +72,7 @@ def _route(op: str, tensors: tuple[Tensor | None, ...], out_dtype: object) -> in
 
 
 def _empty_result(raw: Tensor, *args: Any) -> Tensor:
-    return _native.empty_like(raw, args[-1])
+    return _native.empty_like(raw, dtype=args[-1])
 
 
 def _gate_real(*args: Any) -> Tensor:

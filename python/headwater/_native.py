@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,8 @@ def allocate(like: Tensor, size: int) -> Tensor:
     return like.new_empty(size, dtype=torch.uint8)
 
 
-def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Results are contiguous, whatever the layout of the inputs."""
-    return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+# Results are contiguous, whatever the layout of the inputs. A partial spares decoding a Python frame for each.
+empty_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 def run(call: Function, args: tuple[Any, ...]) -> None:
