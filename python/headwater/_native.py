@@ -44,7 +44,7 @@ def allocate(like: Tensor, size: int) -> Tensor:
     return like.new_empty(size, dtype=torch.uint8)
 
 
-# Results are contiguous, whatever the layout of the inputs. A partial spares decoding a Python frame for each.
+# Results are contiguous, whatever the layout of the inputs. A partial costs less than a function.
 empty_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
