@@ -1,7 +1,8 @@
 """Runs each test that takes `device` on every path, with freshly allocated memory full of NaN.
 
-pytest -m gpu -n 12       the GPU's share        pytest -k cuda-portable     one path
-pytest -m "not gpu"       the CPU's share        pytest -m sanitize          for compute-sanitizer
+pytest -m gpu -n 12 --dist worksteal    the GPU's share          pytest -k cuda-portable    one path
+pytest -m "not gpu"                     the CPU's share          pytest -k gated_delta      one op
+pytest -m sanitize                      for compute-sanitizer
 """
 
 import sys

@@ -43,6 +43,7 @@ PACKED = Case(tokens=150, key_dim=32, value_dim=24, offsets=PACKINGS["ragged"])
 OPTIONS = (
     {"offsets_dtype": torch.int64},
     {"initial_state": False, "offsets": PACKINGS["empty-middle"]},
+    {"initial_state": False, "offsets": PACKINGS["all-empty"]},
     {"initial_state": False, "final_state": False},
     {"layout": "vk", "group": 2, **FUSED},
     {"recompute": True, "offsets": PACKINGS["rows-around"], **FUSED},

@@ -20,6 +20,7 @@ from harness.cases import (
     each_beta_op,
     each_case,
     each_rule,
+    exact,
     make_call,
 )
 from harness.paths import CPU_PATHS, DEFAULT_PATHS
@@ -254,7 +255,7 @@ def test_an_empty_batch_gives_empty_results_and_zero_gate_gradients(op, device):
     Case(FP32, **KEY_RATE, heads=1, tokens=150, value_dim=128),
 )
 def test_any_number_of_threads(case, threads, device, set_threads):
-    make_call(case)
+    exact(case)  # The definition is slow on more threads than cores.
     set_threads(threads)
     check(case, device)
 

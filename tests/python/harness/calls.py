@@ -90,11 +90,14 @@ class Call:
         inputs = self.forward_only().map(lambda x: x.detach().requires_grad_())
         leaves = {name: x for name, x in inputs.tensors.items() if x.requires_grad}
         outputs = inputs.forward(function)
+        by_definition = function is self.definition
+        if by_definition:  # Its state is a constant if there are no tokens and no initial state.
+            seeds = {name: seed for name, seed in seeds.items() if outputs[name].requires_grad}
         gradients = torch.autograd.grad(
             [outputs[name] for name in seeds],
             list(leaves.values()),
             [seed.to(outputs[name].dtype) for name, seed in seeds.items()],
-            materialize_grads=function is self.definition,  # Ours must give zeros by itself.
+            materialize_grads=by_definition,  # Ours must give zeros by itself.
         )
         results = {name: x.detach() for name, x in outputs.items()}
         return results | {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
