@@ -33,7 +33,7 @@ demo: library
 test: configure
 	$(CMAKE) --build $(BUILD)
 	$(CTEST) --test-dir $(BUILD) --output-on-failure
-	.venv/bin/python -m pytest -q -n auto --maxprocesses 12 $(ARGS)
+	.venv/bin/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
 bench: library
 	.venv/bin/python -m benchmarks $(ARGS)

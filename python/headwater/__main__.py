@@ -56,6 +56,16 @@ def _cumsum(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
     return [library.kda_gate_cumsum(x["g"], x["A_log"], x["dt_bias"], out_dtype=x["A_log"].dtype)]
 
 
+def _output_gradient(output: Tensor) -> Tensor:
+    """The output, and as much noise.
+
+    With noise alone, A_log's gradient would be a sum of random signs. With the output alone, k's would lie
+    mostly along k, and the norm would cancel it. Either way the error would measure the input.
+    """
+    noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.device)
+    return (output + noise * output.float().square().mean().sqrt()).to(output.dtype)
+
+
 @dataclass(frozen=True)
 class Check:
     """One call, which either `headwater` or `headwater.reference` can make."""
@@ -66,12 +76,13 @@ class Check:
     backward: bool = False
 
     def run(self, library: ModuleType, inputs: Inputs) -> Sequence[Tensor]:
-        """Returns the outputs, or the gradients of half the sum of their squares."""
+        """Returns the outputs, or the inputs' gradients."""
         if not self.backward:
             return self.forward(library, inputs)
         leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
         outputs = self.forward(library, leaves)
-        gradients = torch.autograd.grad(outputs, list(leaves.values()), outputs, allow_unused=True)
+        seeds = [_output_gradient(output.detach()) for output in outputs]
+        gradients = torch.autograd.grad(outputs, list(leaves.values()), seeds, allow_unused=True)
         return [gradient for gradient in gradients if gradient is not None]
 
 

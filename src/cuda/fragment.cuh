@@ -60,6 +60,10 @@ HW_DEVICE Fragment operator*(const Fragment& a, const Factor& b) {
   return generate([&](int i) { return a[i] * b[i]; });
 }
 
+HW_DEVICE Fragment operator*(const Fragment& a, float b) {
+  return generate([&](int i) { return a[i] * b; });
+}
+
 // One lane of the four that share two rows holds their diagonal elements. The others get nothing of use.
 HW_DEVICE bool holds_diagonal() { return lane_id() % 4 == lane_id() / 8; }
 
@@ -109,6 +113,12 @@ HW_DEVICE Left as_bf16(const Left& a) {
   return {{{as_bf16<T>(a.x[0]), as_bf16<T>(a.x[1]), as_bf16<T>(a.x[2]), as_bf16<T>(a.x[3])}}};
 }
 
+template <typename T>
+HW_DEVICE Matrices multiply_elements(const Matrices& a, const Matrices& b) {
+  const auto at = [&](int i) { return multiply_pairs<T>(a.x[i], b.x[i]); };
+  return {{at(0), at(1), at(2), at(3)}};
+}
+
 HW_DEVICE Right as_right(const Left& a) { return {{{a.x[0], a.x[2], a.x[1], a.x[3]}}}; }
 
 HW_DEVICE Left transpose(const Left& a) {
@@ -121,6 +131,12 @@ template <typename T = bf16>
 HW_DEVICE void multiply(Fragment& d, const Left& a, const Right& b) {
   mma<T>(d.x, a.x, b.x);
   mma<T>(d.x + 4, a.x, b.x + 2);
+}
+
+// The same for a b that also serves on the left. Reordering it instead would cost moves before every use.
+HW_DEVICE void multiply(Fragment& d, const Left& a, const Left& b) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) half_mma(d.x + i % 2 * 4, a.x + i / 2 * 2, b.x[i]);
 }
 
 }  // namespace headwater::cuda

@@ -14,4 +14,15 @@ HW_DEVICE float sum_lanes(float x, int step = 1) {
   return x;
 }
 
+// Each of the first kLanes lanes gets the sum up to and including its own.
+template <int kLanes>
+HW_DEVICE float running_sum_of_lanes(float x) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const float earlier = __shfl_up_sync(kAllLanes, x, distance);
+    if (lane_id() >= distance) x += earlier;
+  }
+  return x;
+}
+
 }  // namespace headwater::cuda

@@ -82,6 +82,13 @@ HW_DEVICE void mma(float* d, const std::uint32_t* a, const std::uint32_t* b) {
 #undef HW_MMA
 }
 
+// d (16 x 8) += a (16 x 8) b (8 x 8), in bf16.
+HW_DEVICE void half_mma(float* d, const std::uint32_t* a, std::uint32_t b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(b));
+}
+
 // Starts a copy of 16 bytes from global memory, or of 16 zeros if the source is not valid.
 HW_DEVICE void copy_async(uint4* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
@@ -93,26 +100,6 @@ HW_DEVICE void copy_async(uint4* to, const void* from, bool valid) {
 HW_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 HW_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
-HW_DEVICE int sum_over_warp(int x) {
-  int sum;
-  asm volatile("redux.sync.add.s32 %0, %1, 0xffffffff;" : "=r"(sum) : "r"(x));
-  return sum;
-}
-
-// The same value, of which the compiler now knows nothing.
-HW_DEVICE float opaque(float x) {
-  asm volatile("" : "+f"(x));
-  return x;
-}
-
-// threadIdx.x, read anew. What is computed from it stays where it is used, and is not lifted out of a long
-// loop into registers that the loop cannot spare.
-HW_DEVICE unsigned fresh_thread_id() {
-  unsigned id;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
-  return id;
-}
 
 // Unlike fmaxf, it lets a NaN through.
 HW_DEVICE float max_or_nan(float a, float b) {

@@ -19,7 +19,28 @@ using fp16 = __half;
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
-HW_DEVICE int lane_id() { return static_cast<int>(threadIdx.x % kWarpSize); }
+// The same value, of which the compiler's front end now knows nothing.
+HW_DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+HW_DEVICE float opaque(float x) {
+  asm volatile("" : "+f"(x));
+  return x;
+}
+
+template <typename E>
+HW_DEVICE E* opaque(E* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+// The front end lifts all that follows from threadIdx.x out of every loop, into registers that the loop
+// cannot spare. Hidden from it, that choice is left to ptxas, which counts them.
+HW_DEVICE unsigned thread_id() { return opaque(static_cast<int>(threadIdx.x)); }
+HW_DEVICE int lane_id() { return static_cast<int>(thread_id() % kWarpSize); }
 
 // The shuffle tells the compiler that the value is the same across the warp.
 HW_DEVICE int warp_id() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0); }

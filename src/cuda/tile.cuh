@@ -77,15 +77,16 @@ HW_DEVICE void store_transposed(const Left& a, HalfTile<kRows, kColumns>& tile, 
   store_matrices<true>(block_piece<Left, true>(tile, row, column), a);
 }
 
-// Four whole rows from `row` on, of which each lane takes columns 2 lane and the next.
+// Four whole rows from `row` on, of which each lane takes columns 2 lane and the next. These are for inner
+// loops, so the lane's part of the address may be lifted out.
 template <int kRows>
 HW_DEVICE Matrices load_rows(const HalfTile<kRows, 64>& tile, int row) {
-  return load_matrices(&tile.piece(row, 0, lane_id() / 8, lane_id() % 8));
+  return load_matrices(&tile.piece(row, 0, threadIdx.x / 8 % 4, threadIdx.x % 8));
 }
 
 template <int kRows>
 HW_DEVICE void store_rows(const Matrices& rows, HalfTile<kRows, 64>& tile, int row) {
-  store_matrices(&tile.piece(row, 0, lane_id() / 8, lane_id() % 8), rows);
+  store_matrices(&tile.piece(row, 0, threadIdx.x / 8 % 4, threadIdx.x % 8), rows);
 }
 
 // A value for each column, ordered so that a lane reads its four with one instruction.
@@ -98,11 +99,18 @@ struct ColumnVector {
   }
 
   // For the fragment whose first column is `column`.
-  HW_DEVICE PerColumn load(int column = 0) const { return groups[column / 4 + lane_id() % 4]; }
+  HW_DEVICE PerColumn load(int column = 0) const { return groups[column / 4 + threadIdx.x % 4]; }
+
+  // The first 16 values become the diagonal of a.
+  HW_DEVICE void set_to_diagonal(const Fragment& a) {
+    if (!holds_diagonal()) return;
+    at(Fragment::row(0)) = diagonal(a).x[0];
+    at(Fragment::row(2)) = diagonal(a).x[1];
+  }
 
   // The first 16 values, as the rows of a fragment.
   HW_DEVICE PerRow load_rows() const {
-    const unsigned row = fresh_thread_id() % kWarpSize / 4;
+    const unsigned row = lane_id() / 4;
     return {{groups[row / 2].x[row % 2], groups[row / 2].x[2 + row % 2]}};
   }
 };

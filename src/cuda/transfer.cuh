@@ -43,7 +43,7 @@ HW_DEVICE Window<E> window(const TokenView& tensor, const Span& tokens, int head
           tensor.vectors};
 }
 
-// An order says which of the window's rows a row of the tile holds.
+// An order says which of the window's rows a row of the tile holds. It may only permute the number's bits.
 struct SameOrder {
   HW_DEVICE int operator()(int row) const { return row; }
 };
@@ -55,14 +55,16 @@ HW_DEVICE void for_each_piece(AnyTile& tile, int first_column, const Window<E>& 
   constexpr int kPieces = kColumns / AnyTile::kPieceSize;
   constexpr int kRowsAtOnce = kThreads / kPieces;
   static_assert(AnyTile::kRows % kRowsAtOnce == 0);
-  const unsigned thread = fresh_thread_id() % kThreads;
-  const int column = thread % kPieces * AnyTile::kPieceSize;
+  const unsigned thread = thread_id() % kThreads;
+  const Window<E> own = window.known_vectors()
+                            .from_row(order(thread / kPieces))
+                            .from_column(thread % kPieces * AnyTile::kPieceSize);
+  const int rows = own.columns > 0 ? own.rows : 0;
+  E* const first = opaque(own.data);  // or the compiler multiplies by the stride for each row
 #pragma unroll
-  for (int first_row = 0; first_row < AnyTile::kRows; first_row += kRowsAtOnce) {
-    const int row = first_row + thread / kPieces;
-    move(tile.piece(first_row, first_column / AnyTile::kPieceSize, thread / kPieces, thread % kPieces),
-         window.data + column + order(row) * window.row_stride,
-         order(row) < window.rows && column < window.columns);
+  for (int row = 0; row < AnyTile::kRows; row += kRowsAtOnce) {
+    move(tile.piece(row, first_column / AnyTile::kPieceSize, thread / kPieces, thread % kPieces),
+         first + order(row) * own.row_stride, order(row) < rows);
   }
 }
 
@@ -71,7 +73,7 @@ template <int kThreads, int kColumns, typename AnyTile, typename E, typename Ord
 HW_DEVICE void for_each_element(AnyTile& tile, int first_column, const Window<E>& window, Order order,
                                 Move move) {
 #pragma unroll 1
-  for (unsigned i = fresh_thread_id() % kThreads; i < AnyTile::kRows * kColumns; i += kThreads) {
+  for (unsigned i = thread_id() % kThreads; i < AnyTile::kRows * kColumns; i += kThreads) {
     const int row = i / kColumns;
     const int column = i % kColumns;
     move(tile.at(row, first_column + column),
@@ -99,7 +101,7 @@ template <typename AnyTile, typename E, typename Order = SameOrder>
 HW_DEVICE void write_back(const AnyTile& tile, int column, const Window<E>& to, Order order = {}) {
   if (to.vectors) {
     for_each_piece<kWarpSize, kFragmentSize>(tile, column, to, order,
-                                             [](const uint4& piece, E* target, bool inside) {
+                                             [](uint4 piece, E* target, bool inside) {
                                                if (inside) *reinterpret_cast<uint4*>(target) = piece;
                                              });
   } else {
@@ -110,19 +112,15 @@ HW_DEVICE void write_back(const AnyTile& tile, int column, const Window<E>& to, 
   }
 }
 
-// Asks for up to kThreads / 2 tokens to be brought into L2.
-template <int kThreads>
-HW_DEVICE void prefetch(const TokenView& tensor, const Span& tokens, int head) {
-  constexpr int kLine = 128;
-  const int row = threadIdx.x % kThreads / 2;
-  if (!tensor.vectors || row >= tokens.length) return;
-  const int size = size_of(tensor.view.dtype);
-  const char* first = static_cast<const char*>(tensor.view.data) +
-                      tensor.view.offset(tokens.batch, tokens.begin + row, head) * size;
-  const int bytes = tensor.dim * size;
-#pragma unroll 1
-  for (int offset = threadIdx.x % 2 * kLine; offset < bytes; offset += 2 * kLine)
-    prefetch_line(first + offset);
+// One warp asks for the line at the start of each of the window's first kRows rows to be brought into L2.
+template <int kRows, typename E>
+HW_DEVICE void prefetch(const Window<E>& window) {
+  const Window<E> own = window.from_row(lane_id());
+  if (own.columns <= 0) return;
+#pragma unroll
+  for (int row = 0; row < kRows; row += kWarpSize) {
+    if (row < own.rows) prefetch_line(own.data + row * own.row_stride);
+  }
 }
 
 }  // namespace headwater::cuda

@@ -23,8 +23,8 @@ inline constexpr int kStripFragments = kStripWidth / kFragmentSize;
 // The address in units of 16 bytes, 1024 bytes from one group of 8 rows to the next, and the 128-byte
 // swizzle.
 HW_DEVICE std::uint64_t describe(const Strip& strip, int column) {
-  constexpr std::uint64_t kLayout = 1ULL << 16 | 64ULL << 32 | 1ULL << 62;
-  return kLayout | (shared_address(&strip) / 16 + column / 8);
+  constexpr std::uint64_t kLayout = 64ULL << 32 | 1ULL << 62;
+  return kLayout | (shared_address(&strip) / 16 + column / 8 + (1U << 16));
 }
 
 // Keeps the compiler from moving a use of the fragments across this point.
@@ -118,6 +118,7 @@ HW_DEVICE void multiply_by_transposed(Fragment (&d)[kCount], const Left& a, cons
 }
 
 HW_DEVICE void multiply_by(Fragment* d, const Left& a, const Strip& b) {
+  __syncwarp();  // or the loads for many strips all start at once, and a wide state has no room for them
 #pragma unroll
   for (int n = 0; n < kStripFragments; ++n)
     multiply(d[n], a, load_transposed<Right>(b, 0, n * kFragmentSize));

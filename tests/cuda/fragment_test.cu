@@ -1,6 +1,6 @@
 #include "cuda/gpu_test.cuh"
 #include "cuda/lanes.cuh"
-#include "ops/delta/cuda/chunked/solve.cuh"
+#include "ops/delta/cuda/chunked/scan/solve.cuh"
 
 namespace headwater::cuda {
 namespace {
@@ -40,6 +40,26 @@ void expect_products() {
 TEST_F(Fragments, MultiplyInBFloat16) { expect_products<bf16>(); }
 TEST_F(Fragments, MultiplyInFloat16) { expect_products<fp16>(); }
 
+__global__ void multiply_and_mask(TokenView a, TokenView b, float* below, float* up_to) {
+  auto& tiles = shared_memory<Square[2]>();
+  fill<kWarpSize>(tiles[0], a);
+  fill<kWarpSize>(tiles[1], b);
+  Fragment product;
+  multiply(product, load<Left>(tiles[0]), load<Left>(tiles[1]));
+  spill(below_diagonal(product), below);
+  spill(up_to_diagonal(with_diagonal(product, {{1000.0F, 1000.0F}})), up_to);
+}
+
+TEST_F(Fragments, TwoLeftOperandsMultiplyAndMasksKeepTheLowerTriangle) {
+  const auto a = Matrix<bf16>::random(16, 16), b = Matrix<bf16>::random(16, 16);
+  const Matrix<float> below(16, 16), up_to(16, 16);
+  run(multiply_and_mask, kWarpSize, a.tokens(), b.tokens(), below.data(), up_to.data());
+  expect_elements(below, [&](int i, int j) {
+    return j < i ? sum_of(16, [&](int n) { return a(i, n) * b(j, n); }) : 0.0F;
+  });
+  expect_elements(up_to, [&](int i, int j) { return i == j ? 1000.0F : below(i, j); });
+}
+
 // Whole numbers of 12 bits, which bf16 cannot hold, times ones of 4.
 __global__ void multiply_split(const float* a, const float* b, float* to) {
   auto& tile = shared_memory<Split<Square>>();
@@ -67,14 +87,6 @@ TEST_F(Fragments, SplitOperandsKeepSixteenBits) {
   });
 }
 
-__global__ void sum_whole_warp(float* to) { to[lane_id()] = sum_over_warp(lane_id() - 1); }
-
-TEST_F(Fragments, EveryLaneGetsTheWarpsSum) {
-  const Matrix<float> to(1, kWarpSize);
-  run(sum_whole_warp, kWarpSize, to.data());
-  expect_elements(to, [](int, int) { return 464; });
-}
-
 __global__ void sum_groups(float* to) {
   to[lane_id()] = sum_lanes<4>(lane_id());
   to[kWarpSize + lane_id()] = sum_lanes<8>(lane_id(), 4);
@@ -84,6 +96,14 @@ TEST_F(Fragments, EveryLaneGetsItsGroupsSum) {
   const Matrix<float> to(2, kWarpSize);
   run(sum_groups, kWarpSize, to.data());
   expect_elements(to, [](int row, int lane) { return row == 0 ? lane / 4 * 16 + 6 : lane % 4 * 8 + 112; });
+}
+
+__global__ void sum_along_lanes(float* to) { to[lane_id()] = running_sum_of_lanes<kWarpSize>(lane_id()); }
+
+TEST_F(Fragments, EveryLaneGetsTheSumUpToItself) {
+  const Matrix<float> to(1, kWarpSize);
+  run(sum_along_lanes, kWarpSize, to.data());
+  expect_elements(to, [](int, int lane) { return lane * (lane + 1) / 2; });
 }
 
 __global__ void clamp_specials(float* to) {
@@ -100,14 +120,14 @@ TEST_F(Fragments, ClampKeepsNaN) {
 
 // Equal keys with beta 1: L is all ones below the diagonal, and its powers reach 3432.
 __global__ void solve_for_equal_keys(TokenView to) {
-  auto& solver = shared_memory<delta::cuda::chunked::Solver>();
+  auto& mixer = shared_memory<delta::cuda::chunked::Mixer>();
   const Fragment minus_l =
       generate([](int i) { return Fragment::column(i) < Fragment::row(i) ? -1.0F : 0.0F; });
   const Fragment m = generate(
       [](int i) { return Fragment::column(i) <= Fragment::row(i) ? 1.0F + Fragment::row(i) : 0.0F; });
-  delta::cuda::chunked::solve(minus_l, m, false, solver);
+  delta::cuda::chunked::solve(minus_l, m, false, mixer);
   __syncwarp();
-  write_back(solver.solved.high, 0, window(to, {0, 0, 32}, 0));
+  write_back(mixer.matrices.high, 0, window(to, {0, 0, 32}, 0));
 }
 
 TEST_F(Fragments, SolveIsExactForEqualKeys) {

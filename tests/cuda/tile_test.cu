@@ -33,15 +33,15 @@ TEST(Swizzle, IsAPermutationWithoutBankConflicts) {
 using Tiles = GpuTest;
 using Wide = HalfTile<32, 64>;
 
-struct Reversed {
-  HW_DEVICE int operator()(int row) const { return 31 - row; }
+struct Rotated {
+  HW_HOST_DEVICE int operator()(int row) const { return row % 16 * 2 + row / 16; }
 };
 
 template <typename E>
-__global__ void fetch_reversed(TokenView from, int rows, E* to) {
+__global__ void fetch_rotated(TokenView from, int rows, E* to) {
   auto& tile = shared_memory<Tile<E, 32, 64>>();
-  prefetch<kWarpSize>(from, {0, 0, rows}, 0);
-  fetch<kWarpSize>(tile, window<E>(from, {0, 0, rows}, 0), Reversed{});
+  prefetch<kWarpSize>(window(from, {0, 0, rows}, 0));
+  fetch<kWarpSize>(tile, window<E>(from, {0, 0, rows}, 0), Rotated{});
   wait_for_copies();
   __syncwarp();
   for (int i = lane_id(); i < 32 * 64; i += kWarpSize) to[i] = tile.at(i / 64, i % 64);
@@ -53,8 +53,9 @@ TEST_F(Tiles, FetchReordersRowsAndPadsWithZeros) {
     const int step = dim == 64 ? 2 : 1;
     const Matrix<float> to(32, 64);
     EXPECT_EQ(from.tokens(dim, step).vectors, dim == 40);
-    run(fetch_reversed<float>, kWarpSize, from.tokens(dim, step), 27, to.data());
-    expect_elements(to, [&](int i, int j) { return 31 - i < 27 && j < dim ? from(31 - i, j * step) : 0.0F; });
+    run(fetch_rotated<float>, kWarpSize, from.tokens(dim, step), 27, to.data());
+    expect_elements(
+        to, [&](int i, int j) { return Rotated{}(i) < 27 && j < dim ? from(Rotated{}(i), j * step) : 0.0F; });
   }
 }
 

@@ -37,6 +37,13 @@ def test_kda_written_as_dplr(case, device):
     assert_accurate(make_call(case).to(device).run(kda_as_dplr), exact(case), case.limits)
 
 
+def test_kda_written_as_dplr_on_tensor_cores(device):
+    # With no decay and a beta of 1/2 or 1, the rewriting is exact in bf16 too.
+    case = Case(BF16, g_dtype=BF16, decay=0.0)
+    call = make_call(case).map(lambda beta: (beta > 0.5).to(BF16) / 2 + 0.5, ["beta"])
+    assert_accurate(call.to(device).run(kda_as_dplr), call.exact(), case.limits)
+
+
 @each_case(Case(FP32, **KEY_RATE), Case(FP32, **KEY_RATE, **PACKED))
 def test_key_and_rate_written_as_a_and_b(case, device):
     assert_accurate(make_call(case).to(device).run(key_rate_as_ab), exact(case), case.limits)

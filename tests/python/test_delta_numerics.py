@@ -144,12 +144,42 @@ def test_alike_keys_under_other_decays(case, device):
     check(case, device)
 
 
-@pytest.mark.parametrize("steepness", [0.0, 4.0], ids=["ordinary", "steep"])
+@pytest.mark.parametrize("keys", ["identical", "nearly-parallel", "low-rank"])
+@each_case(
+    *as_ops(*(Case(dtype, beta="low", low_rank="kda") for dtype in (BF16, FP16))),
+    *(Case(BF16, **KEY_RATE, beta=beta) for beta in ("low", "near-max")),
+)
+def test_alike_keys_write_nothing_into_the_other_directions(case, keys, device):
+    # What rounding puts there is never erased, so it grows with the length. An initial state would hide it.
+    check(replace(case, keys=keys, decay="slow", tokens=1100, heads=1, initial_state=False), device)
+
+
+@pytest.mark.parametrize("beta", ["high", "near-max"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
+def test_random_keys_with_beta_near_2(dtype, beta, device):
+    case = Case(dtype, "gated_delta", beta=beta, tokens=300, key_dim=96, value_dim=192, l2norm=True)
+    check(replace(case, beta_activation="double_sigmoid"), device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
+def test_a_gate_gradient_that_cancels_is_as_accurate_as_its_terms(dtype, device):
+    case = Case(dtype, "gated_delta", heads=4, tokens=560, key_dim=32, value_dim=32)
+    call = make_call(replace(case, **FUSED | {"gate": "bounded"})).map(lambda bias: bias + 4, ["dt_bias"])
+    call = call.with_tensors(A_log=torch.tensor([1.0, 3.0, 8.0, 16.0]).log())
+    results, expected = call.to(device).run(), call.exact()
+    terms = (expected["dg"] * (call["g"].double() + call["dt_bias"])).norm(dim=(0, 1))
+    assert expected["dA_log"][0].abs() < 0.2 * terms[0]
+    errors = (results["dA_log"].cpu() - expected["dA_log"]).abs()
+    assert (errors <= case.limits.gradient * torch.maximum(terms, expected["dA_log"].abs())).all()
+
+
+@pytest.mark.parametrize("steepness", [0.0, 5.0], ids=["ordinary", "steep"])
 @pytest.mark.parametrize("gate", ["softplus", "bounded"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp32"])
 @each_beta_op
 def test_gate_gradients_are_accurate_in_each_head(op, dtype, gate, steepness, device):
-    # Long enough that no head's dA_log is much smaller than the terms it sums; see output_gradient.
+    # With this length and steepness, no head's dA_log is much smaller than the terms it sums; see
+    # output_gradient. The bounded gate's terms change sign with raw + dt_bias, and cancel at a bias near 1.
     case = Case(dtype, op, heads=4, tokens=560, key_dim=32, value_dim=32, **FUSED | {"gate": gate})
     call = make_call(case).map(lambda bias: bias + steepness, ["dt_bias"])
     call = call.with_tensors(A_log=torch.tensor([1.0, 3.0, 8.0, 16.0]).log())

@@ -170,7 +170,8 @@ def test_options(case, device):
     Case(BF16, **KEY_RATE, g_dtype=FP16),
 )
 def test_g_and_beta_have_their_own_dtypes(case, device):
-    check(case, device)
+    # A head's one dg changes slowly, so a block gives few independent samples of its error. Take several.
+    check(replace(case, tokens=275), device)
 
 
 GATE_PARAMETERS = {

@@ -75,6 +75,8 @@ def beta_logits(kind, shape):
     means = {
         "ordinary": 0.0,
         "small": -4.0,
+        "low": -1.5,
+        "high": 2.0,
         "near-max": 5.0,
         # The value heads of a group share their keys, but not whether those keys undo one another's writes.
         "near-max-in-some-heads": torch.where(heads % 3 == 1, 5.0, -4.0),

@@ -23,17 +23,6 @@ inline constexpr float kMildest = -80.0F;
 
 HW_DEVICE float bits_of(float log_decay) { return max_or_nan(kLog2E * log_decay, kSteepest); }
 
-// Each of the first kLanes lanes gets the sum up to and including its own.
-template <int kLanes>
-HW_DEVICE float running_sum_of_lanes(float x) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    const float earlier = __shfl_up_sync(kAllLanes, x, distance);
-    if (lane_id() >= distance) x += earlier;
-  }
-  return x;
-}
-
 HW_HOST_DEVICE constexpr int tree_anchor(int token, int half) { return (token & ~(2 * half - 1)) + half - 1; }
 
 HW_DEVICE bool meet_at_level(int i, int j, int half) { return (i ^ j) >= half && (i ^ j) < 2 * half; }

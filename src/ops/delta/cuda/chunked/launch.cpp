@@ -15,10 +15,10 @@ namespace {
 
 using namespace headwater::cuda;
 
-// [batch, time, value head, dim] in 16 bits, with rows of whole pieces.
-TokenView take_tokens(Arena& arena, const Problem& problem, DType dtype, int dim) {
+// [batch, time, head, dim] in 16 bits, with rows of whole pieces.
+TokenView take_tokens(Arena& arena, const Problem& problem, DType dtype, int heads, int dim) {
   const std::int64_t row = ceil_div(dim, 8) * 8;
-  const std::int64_t token = row * problem.value_heads;
+  const std::int64_t token = row * heads;
   const std::int64_t batch = token * problem.sequences.tokens;
   return {{arena.take<std::uint16_t>(batch * problem.sequences.batch), dtype, {batch, token, row, 1}},
           static_cast<int>(row)};
@@ -35,7 +35,7 @@ Checkpoints take_checkpoints(Arena& arena, const Problem& problem) {
 
 Remainders take_remainders(Arena& arena, const Problem& problem) {
   const std::int64_t chunks = problem.sequences.block_capacity(kBlock) * kChunksPerBlock;
-  return {take_tokens(arena, problem, DType::kBFloat16, problem.value_dim),
+  return {take_tokens(arena, problem, DType::kBFloat16, problem.value_heads, problem.value_dim),
           arena.take<std::uint8_t>(chunks * problem.value_heads), problem.value_heads};
 }
 
@@ -47,7 +47,7 @@ struct Saved {
 
   static Saved take(Arena& arena, const Problem& problem) {
     return {take_checkpoints(arena, problem),
-            take_tokens(arena, problem, DType::kBFloat16, problem.value_dim),
+            take_tokens(arena, problem, DType::kBFloat16, problem.value_heads, problem.value_dim),
             take_remainders(arena, problem)};
   }
 
@@ -74,10 +74,17 @@ struct Segments {
   }
 };
 
-// KDA's gradient kernel takes one value head at a time.
-bool sums_over_groups(const Problem& problem) {
-  return problem.rule == Rule::kKda && problem.value_heads != problem.key_heads;
+// How many value heads of a group one block of the gradient kernel takes. More would leave too few blocks.
+int heads_at_once(const Problem& problem) {
+  int heads = problem.rule == Rule::kGatedDelta ? 4 : 1;
+  while (problem.value_heads / problem.key_heads % heads != 0) --heads;
+  return heads;
 }
+
+// Each has its own dq and dk.
+int count_parts(const Problem& problem) { return problem.value_heads / heads_at_once(problem); }
+
+bool sums_over_groups(const Problem& problem) { return count_parts(problem) != problem.key_heads; }
 
 struct Scratch {
   Segments segments;
@@ -86,7 +93,7 @@ struct Scratch {
   Remainders remainders;
   TokenView d_errors;  // DPLR's alone; the other rules' is dV
   TokenScales scales;
-  TokenView dq, dk;  // for each value head
+  TokenView dq, dk;  // the parts, if a key head has several
   TokenShare* shares = nullptr;
   GateSums gate_sums;
 
@@ -98,14 +105,14 @@ struct Scratch {
     d_states = take_checkpoints(arena, problem);
     remainders = take_remainders(arena, problem);
     if (problem.rule == Rule::kDplr) {
-      d_errors = take_tokens(arena, problem, DType::kBFloat16, problem.value_dim);
+      d_errors = take_tokens(arena, problem, DType::kBFloat16, problem.value_heads, problem.value_dim);
     } else {
       scales = {arena.take<float2>(sequences.batch * sequences.tokens * problem.value_heads),
                 sequences.tokens, problem.value_heads};
     }
     if (sums_over_groups(problem)) {
-      dq = take_tokens(arena, problem, problem.q.dtype, problem.key_dim);
-      dk = take_tokens(arena, problem, problem.q.dtype, problem.key_dim);
+      dq = take_tokens(arena, problem, problem.q.dtype, count_parts(problem), problem.key_dim);
+      dk = take_tokens(arena, problem, problem.q.dtype, count_parts(problem), problem.key_dim);
     }
     if (problem.rule == Rule::kGatedDelta) {
       shares =
@@ -238,6 +245,7 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
   const Operands d_operands = order_operands(problem, gradients.dq, gradients.dk, gradients.da, gradients.db);
   const GradientParams params{
       .problem = problem,
+      .heads_at_once = heads_at_once(problem),
       .operands = operands_of(problem),
       .g = {problem.g, problem.gate_dim()},
       .v = {problem.v, problem.value_dim},
@@ -257,7 +265,8 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
   with_rule(problem.rule, [&]<Rule kRule>() { block_gradients<kRule>(params, stream); });
   if (sums_over_groups(problem)) {
     for (const int n : {kOperandA, kOperandQ})
-      sum_over_groups(problem, params.d_operands[n], d_operands[n], stream);
+      sum_over_groups(problem, count_parts(problem) / problem.key_heads, params.d_operands[n], d_operands[n],
+                      stream);
   }
   if (scratch.gate_sums.a_log != nullptr) {
     finish_gate_gradients(scratch.gate_sums, gradients.d_gate, stream);

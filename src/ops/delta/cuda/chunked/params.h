@@ -25,10 +25,10 @@ constexpr int padded_key_dim(int key_dim) {
   return key_dim <= 128 ? ceil_div(key_dim, kPanel) * kPanel : 256;
 }
 
-// How many warpgroups of a scan may hold state, each a panel of values. RWKV-7's heads of 64 need one, and
-// then two blocks fit on a multiprocessor.
+// How many warpgroups of a scan may hold state, each a panel of values. With narrow keys, two blocks of one
+// group fit on a multiprocessor. KDA's gate is too dear to be prepared twice for wide values.
 constexpr int most_groups(Rule rule, int key_dim) {
-  return key_dim > 128 || (rule == Rule::kDplr && key_dim <= kPanel) ? 1 : 2;
+  return key_dim > 128 || (rule != Rule::kKda && key_dim <= kPanel) ? 1 : 2;
 }
 
 // One bf16 state for each block and head, as the 16 x 16 operands that a scan's warps hold: [value, key,
@@ -110,13 +110,14 @@ struct alignas(16) TokenShare {
 
 struct GradientParams {
   Problem problem;
+  int heads_at_once = 1;  // neighbouring value heads that one block of the grid takes
   Operands operands;
   TokenView g, v;
   TokenView d_o, errors, d_errors;  // for rules with a key, d_errors is dV
   Remainders error_remainders, d_error_remainders;
   Checkpoints states, d_states;
   TokenScales scales;
-  Operands d_operands;  // KDA's are for each value head
+  Operands d_operands;  // with a head for each block of the grid
   TokenView dg;
   View dbeta;
   GateSums gate_sums;            // one part for each block; absent without a gate
@@ -130,7 +131,7 @@ void chain_segments(const ScanParams& summarizing, const View& first_state, cons
                     cudaStream_t stream);
 template <Rule kRule>
 void block_gradients(const GradientParams& params, cudaStream_t stream);
-void sum_over_groups(const Problem& problem, const TokenView& parts, const TokenView& sums,
+void sum_over_groups(const Problem& problem, int group, const TokenView& parts, const TokenView& sums,
                      cudaStream_t stream);
 
 }  // namespace headwater::delta::cuda::chunked

@@ -105,7 +105,7 @@ HW_DEVICE Step advance(State<kKeys>& s, const Token<Rule::kDplr, kKeys>& token, 
 
 // Writes o if it is present, and fills the tape if not.
 template <Rule kRule, int kKeys>
-__global__ void __launch_bounds__(kScanThreads, scan_occupancy(kRule, kKeys))
+__global__ void __launch_bounds__(kScanThreads, forward_occupancy(kRule, kKeys))
     scan_forward(const Problem p, const Scan scan, const View o, const Tape tape) {
   __shared__ Stage<kRule, kKeys> stage;
   const Place place(p, scan);

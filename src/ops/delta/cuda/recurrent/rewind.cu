@@ -72,7 +72,7 @@ HW_DEVICE Step retreat(State<kKeys>& ds, const Token<kRule, kKeys>& token, const
 }
 
 template <Rule kRule, int kKeys>
-__global__ void __launch_bounds__(kScanThreads, scan_occupancy(kRule, kKeys))
+__global__ void __launch_bounds__(kScanThreads, scan_occupancy(kKeys))
     scan_backward(const Problem p, const Scan scan, const View d_o, const View dv, const Tape tape) {
   __shared__ Stage<kRule, kKeys> stage;
   constexpr int kStage = Stage<kRule, kKeys>::kTokens;

@@ -25,9 +25,14 @@ inline constexpr int kBlockValues = kScanWarps * kWarpValues;
 
 // The blocks that the registers must leave room for, when the keys are padded to `keys`. One more would
 // spill. Decoding is as fast as these blocks have bytes of state in flight.
-constexpr int scan_occupancy(Rule rule, int keys) {
-  if (keys <= 64) return rule == Rule::kDplr ? 6 : 4;
+constexpr int scan_occupancy(int keys) {
+  if (keys <= 64) return 4;
   return keys <= 128 ? 3 : 2;
+}
+
+// DPLR's forward step has no activations, which leaves room for RWKV-7's narrow heads.
+constexpr int forward_occupancy(Rule rule, int keys) {
+  return rule == Rule::kDplr && keys <= 64 ? 6 : scan_occupancy(keys);
 }
 
 // A state in memory, and the axis along which it has quads, if any.

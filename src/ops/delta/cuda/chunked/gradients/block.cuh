@@ -17,11 +17,15 @@ struct BlockJob {
 };
 
 // The grid has a block for each block of tokens and each `heads` neighbouring value heads. This is the first.
-HW_DEVICE BlockJob find_block_job(const Problem& problem, int heads = 1) {
+HW_DEVICE BlockJob find_block_job(const Problem& problem, int heads) {
   const unsigned per_block = problem.value_heads / heads;
-  const std::int64_t number = blockIdx.x / per_block;
+  const unsigned number = blockIdx.x / per_block;
   const int head = blockIdx.x % per_block * heads;
-  return {number, problem.sequences.block(number, kBlock).span, head, problem.key_head(head)};
+  const Span tokens = problem.sequences.block(number, kBlock).span;
+  // All fit in 32 bits, and so take half the registers.
+  const auto small = [](std::int64_t x) { return static_cast<unsigned>(x); };
+  return {
+      number, {small(tokens.batch), small(tokens.begin), small(tokens.length)}, head, problem.key_head(head)};
 }
 
 // Tiles hold a chunk's tokens in this order, so that a lane's four columns of a fragment are four tokens in a

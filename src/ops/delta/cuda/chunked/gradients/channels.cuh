@@ -119,8 +119,11 @@ class Channels {
     Roles<Fragment, kWriters>& outer = outer_[kLast];
     const ScoreTiles<Precision>* const scores = scores_.at(c, c);
     const Fragment g_of_a = Sums::kLag ? one_token_earlier(g) : g;
-    q = Precision::round(x.q() * decay_from_start(g));
-    a = Precision::round(x.a() * decay_from_start(g_of_a));
+    const auto round_readers = [&](const Fragment& own) {
+      q = Precision::round(x.q() * decay_from_start(own));
+      a = Precision::round(x.a() * decay_from_start(Sums::kLag ? one_token_earlier(own) : own));
+    };
+    round_readers(g);
 
     Sums sums;
     const Fragment to_end = decay_to_end(g, total);
@@ -142,7 +145,11 @@ class Channels {
     }
     sums.add_q(outer.q, q, decay_from_start(g));
     sums.add_a(outer.a, a, decay_from_start(g_of_a));
-    if (!mild) add_steep_pairs(sums, x, g, g_of_a, scores);
+    if (!mild) {
+      add_steep_pairs(sums, x, g, g_of_a, scores);
+      // The tree needs their registers.
+      if constexpr (kWriters == 2) round_readers(generate([&](int i) { return opaque(g[i]); }));
+    }
 
     // A token's pair with itself does not decay, so it stays out of the balance.
     const Fragment own_q = x.q();

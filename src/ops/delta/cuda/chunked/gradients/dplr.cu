@@ -1,7 +1,6 @@
 // DPLR's gradients of q, k, a, b and g. Its writers are b and k.
 #include "ops/delta/cuda/chunked/gradients/channels.cuh"
 #include "ops/delta/cuda/chunked/gradients/kernel.cuh"
-#include "ops/delta/cuda/chunked/key_rate.cuh"
 
 namespace headwater::delta::cuda::chunked {
 namespace {
@@ -33,19 +32,15 @@ struct Keys {
     int c;
     bool key_rate;
 
-    HW_DEVICE Fragment q() const { return widen<T>(given(kOperandQ)); }
-
-    HW_DEVICE Fragment a() const {
-      const Left x = given(kOperandA);
-      return widen<T>(key_rate ? KeyRate<T>{x}.a() : x);
-    }
+    HW_DEVICE Fragment q() const { return given(kOperandQ); }
+    HW_DEVICE Fragment a() const { return given(kOperandA) * (key_rate ? -1.0F : 1.0F); }
 
     HW_DEVICE Fragment b(int writer) const {
-      const Left x = given(kOperandB + writer);
-      return widen<T>(key_rate && writer == 0 ? KeyRate<T>{given(kOperandA), x}.b() : x);
+      const Fragment x = given(kOperandB + writer);
+      return key_rate && writer == 0 ? x * given(kOperandA) : x;
     }
 
-    HW_DEVICE Left given(int operand) const { return tiles.operands[operand].chunk(c); }
+    HW_DEVICE Fragment given(int operand) const { return widen<T>(tiles.operands[operand].chunk(c)); }
   };
 
   HW_DEVICE Chunk load(int c) const { return {tiles, c, key_rate}; }
@@ -53,7 +48,7 @@ struct Keys {
 
   HW_DEVICE void store(int c, const Chunk& x, Roles<Fragment, 2> d) const {
     if (key_rate) {
-      const Fragment key = widen<T>(x.given(kOperandA)), rate = widen<T>(x.given(kOperandB));
+      const Fragment key = x.given(kOperandA), rate = x.given(kOperandB);
       d.a = generate([&](int i) { return d.b[0][i] * rate[i] - d.a[i]; });
       d.b[0] = d.b[0] * key;
       __syncwarp();  // all have read both
@@ -86,21 +81,28 @@ struct PlainGate {
   }
 };
 
+// A warp takes one operand, and the first two take g as well.
+HW_DEVICE void prefetch_keys(const GradientParams& params, const BlockJob& job, int panel) {
+  const int warp = warp_id();
+  prefetch<kBlock>(window(params.operands[warp], job.tokens, job.head).from_column(panel * kPanel));
+  if (params.g.view.dtype != DType::kFloat32) {
+    if (warp == 0) prefetch<kBlock>(window(params.g, job.tokens, job.head).from_column(panel * kPanel));
+  } else if (warp < 2) {
+    prefetch<kBlock>(
+        window<float>(params.g, job.tokens, job.head).from_column(panel * kPanel + warp * kPanel / 2));
+  }
+}
+
 template <typename T>
 struct Dplr {
   using Shared = ForEitherPrecision<BlockTiles>;
-
-  static HW_HOST_DEVICE int heads(const Problem&) { return 1; }
 
   static HW_DEVICE auto coarse_values(Shared& shared, const GradientParams& params, const BlockJob& job) {
     return Values<T, Coarse, 2>(params, job, shared.coarse.values);
   }
 
   static HW_DEVICE void begin(Shared&, const GradientParams& params, const BlockJob& job) {
-    for (int panel = 0; panel * kPanel < params.problem.key_dim; ++panel) prefetch_states(params, job, panel);
-#pragma unroll 1
-    for (const TokenView& operand : params.operands) prefetch<kBlockThreads>(operand, job.tokens, job.head);
-    prefetch<kBlockThreads>(params.g, job.tokens, job.head);
+    prefetch_states(params, job, 0);
   }
 
   template <typename Precision>
@@ -108,21 +110,24 @@ struct Dplr {
     BlockTiles<Precision>& block = shared.of(Precision{});
     const Values<T, Precision, 2> values(params, job, block.values);
     const float scale = params.problem.scale;
+    prefetch_keys(params, job, 0);
     block.scores.compute(values, !Precision::kSplit, [&](const Fragment& scores, bool of_q, int, int) {
-      return scores * (of_q ? PerRow{{scale, scale}} : PerRow{{1.0F, 1.0F}});
+      return scores * (of_q ? scale : 1.0F);
     });
 
     WarpTiles& tiles = block.warps[warp_id()];
 #pragma unroll 1
     for (int panel = 0; panel * kPanel < params.problem.key_dim; ++panel) {
       const int channel = panel * kPanel + warp_id() * kFragmentSize;
+      if (panel > 0) prefetch_keys(params, job, panel);
       Outside<2> outside(values, panel == 0 && values.whole(), params, job, channel);
       __syncthreads();  // the scores are complete, and all are done with the values
 #pragma unroll 1
       for (int n = 0; n < kMostOperands; ++n)
         tiles.operands[n].fetch_from(params.operands[n], job.tokens, job.head, channel);
       tiles.g.fetch_from(params.g, job, channel);
-      for (auto& chunk : outside.chunks) chunk.q = chunk.q * PerRow{{scale, scale}};
+      prefetch_states(params, job, panel + 1);
+      for (auto& chunk : outside.chunks) chunk.q = chunk.q * scale;
       wait_for_copies();
       __syncwarp();
 

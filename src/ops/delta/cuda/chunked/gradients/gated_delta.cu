@@ -1,7 +1,7 @@
 // The gated delta rule's gradients of q, k, the gate and beta.
 //
 // One decay serves all channels, so it goes into the scores, with the readers' scales, and q and k meet them
-// as they were given. A block of the grid takes a key head with all its value heads. A warp loads its
+// as they were given. A block of the grid takes up to four value heads of one key head. A warp loads its
 // channels of q and k once, sums their gradients over the heads in fp32, and stores them once.
 #include "ops/delta/cuda/chunked/gradients/head_tokens.cuh"
 #include "ops/delta/cuda/chunked/gradients/kernel.cuh"
@@ -12,10 +12,25 @@
 namespace headwater::delta::cuda::chunked {
 namespace {
 
+struct ParkedFragment {
+  float4 halves[2][kWarpSize];
+
+  HW_DEVICE Fragment get() const {
+    const float4 a = halves[0][lane_id()], b = halves[1][lane_id()];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+
+  HW_DEVICE void set(const Fragment& a) {
+    halves[0][lane_id()] = {a[0], a[1], a[2], a[3]};
+    halves[1][lane_id()] = {a[4], a[5], a[6], a[7]};
+  }
+};
+
 struct WarpTiles {
-  ChannelTile q, k;
+  ChannelTile operands[2];
   PerToken balance, leaving, beta;  // the warp's part of a TokenShare, less the factors in write_shares()
   float overlap;
+  ParkedFragment dq[kChunksPerBlock];  // the registers hold only dk
 };
 
 template <typename Precision>
@@ -35,7 +50,13 @@ template <typename T, typename Precision>
 class KeyGradients {
  public:
   HW_DEVICE KeyGradients(WarpTiles& tiles, HeadTokens& tokens, Triangle<Precision, 1>& scores)
-      : tiles_(tiles), tokens_(tokens), scores_(scores) {}
+      : tiles_(tiles),
+        q_(tiles.operands[kOperandQ]),
+        k_(tiles.operands[kOperandA]),
+        tokens_(tokens),
+        scores_(scores) {
+    for (ParkedFragment& dq : tiles.dq) dq.set({});
+  }
 
   // Also leaves the warp's part of the head's TokenShares.
   HW_DEVICE void add_head(const Outside<1>& outside) {
@@ -45,7 +66,7 @@ class KeyGradients {
 #pragma unroll
     for (int c = 0; c < kChunksPerBlock; ++c) {
       const Roles<Fragment, 1>& outer = outside.chunks[c];
-      const Left given_q = tiles_.q.chunk(c), given_k = tiles_.k.chunk(c);
+      const Left given_q = q_.chunk(c), given_k = k_.chunk(c);
       const Fragment q = widen<T>(given_q), k = widen<T>(given_k);
       const PerColumn b_scale = tokens_.b_scale.chunk(c);
       b[c] = Precision::round(k * b_scale);
@@ -58,8 +79,8 @@ class KeyGradients {
       for (int other = 0; other < kChunksPerBlock; ++other) {
         if (other <= c) push_to_readers(to_q, to_a, b[other], *scores_.at(c, other));
         if (other >= c) {
-          push_to_writer(to_b, operand(other == c ? given_q : tiles_.q.chunk(other)),
-                         operand(other == c ? given_k : tiles_.k.chunk(other)), *scores_.at(other, c));
+          push_to_writer(to_b, operand(other == c ? given_q : q_.chunk(other)),
+                         operand(other == c ? given_k : k_.chunk(other)), *scores_.at(other, c));
         }
       }
 
@@ -73,8 +94,10 @@ class KeyGradients {
           generate([&](int i) { return to_b[i] + own[i] * q[i] + to_end[i] * outer.b[0][i]; });
       set_sums(tiles_.leaving, c, [&](int i) { return k[i] * outer.b[0][i]; });
       set_sums(tiles_.beta, c, [&](int i) { return k[i] * db[i]; });
-      dq_[c] = generate([&](int i) { return dq_[c][i] + to_q[i] + own[i] * b_scale[i] * k[i]; });
+      const Fragment dq = tiles_.dq[c].get();
+      tiles_.dq[c].set(generate([&](int i) { return dq[i] + to_q[i] + own[i] * b_scale[i] * k[i]; }));
       dk_[c] = generate([&](int i) { return dk_[c][i] + to_a[i] + b_scale[i] * db[i]; });
+      __syncwarp();  // keeps the next chunk's loads from taking registers early
     }
   }
 
@@ -82,8 +105,8 @@ class KeyGradients {
     __syncwarp();  // all have read q and k
 #pragma unroll
     for (int c = 0; c < kChunksPerBlock; ++c) {
-      tiles_.q.set_chunk(c, narrow<T>(dq_[c]));
-      tiles_.k.set_chunk(c, narrow<T>(dk_[c]));
+      q_.set_chunk(c, narrow<T>(tiles_.dq[c].get()));
+      k_.set_chunk(c, narrow<T>(dk_[c]));
     }
     __syncwarp();
   }
@@ -105,14 +128,15 @@ class KeyGradients {
   }
 
   WarpTiles& tiles_;
+  ChannelTile &q_, &k_;
   HeadTokens& tokens_;
   Triangle<Precision, 1>& scores_;
-  Fragment dq_[kChunksPerBlock], dk_[kChunksPerBlock];
+  Fragment dk_[kChunksPerBlock];
 };
 
 // By one thread for each token.
 HW_DEVICE void write_shares(GatedDeltaShared& shared, TokenShare* shares) {
-  const int t = threadIdx.x;
+  const unsigned t = thread_id();
   HeadTokens& tokens = shared.tokens;
   TokenShare sum{};
   for (WarpTiles& warp : shared.warps) {
@@ -127,15 +151,11 @@ template <typename T>
 struct GatedDelta {
   using Shared = GatedDeltaShared;
 
-  static HW_HOST_DEVICE int heads(const Problem& problem) { return problem.value_heads / problem.key_heads; }
-
   static HW_DEVICE auto coarse_values(Shared& shared, const GradientParams& params, const BlockJob& job) {
     return Values<T, Coarse, 1>(params, job, shared.block.coarse.values);
   }
 
   static HW_DEVICE void begin(Shared& shared, const GradientParams& params, const BlockJob& job) {
-    prefetch<kBlockThreads>(params.operands[kOperandA], job.tokens, job.key_head);
-    prefetch<kBlockThreads>(params.operands[kOperandQ], job.tokens, job.key_head);
     prefetch_states(params, job, 0);
     if (warp_id() == 0) shared.tokens.load(params, job);
   }
@@ -145,14 +165,16 @@ struct GatedDelta {
   static HW_DEVICE void differentiate(Shared& shared, const GradientParams& params, BlockJob job) {
     BlockTiles<Precision>& block = shared.block.of(Precision{});
     const Values<T, Precision, 1> values(params, job, block.values);
-    const int group = heads(params.problem);
+    const int group = params.heads_at_once;
+    const int part = job.head / group;
     WarpTiles& tiles = shared.warps[warp_id()];
 #pragma unroll 1
     for (int panel = 0; panel < count_panels(params.problem); ++panel) {
       const int channel = panel * kPanel + warp_id() * kFragmentSize;
       const int direction = panel % 2 == 0 ? 1 : -1;
-      tiles.k.fetch_from(params.operands[kOperandA], job.tokens, job.key_head, channel);
-      tiles.q.fetch_from(params.operands[kOperandQ], job.tokens, job.key_head, channel);
+#pragma unroll 1
+      for (int n = 0; n < 2; ++n)
+        tiles.operands[n].fetch_from(params.operands[n], job.tokens, job.key_head, channel);
       KeyGradients<T, Precision> gradients(tiles, shared.tokens, block.scores);
 #pragma unroll 1
       for (int member = 0; member < group; ++member) {
@@ -162,12 +184,12 @@ struct GatedDelta {
           if (warp_id() == 0) shared.tokens.load(params, job);
           values.finish_fetch();
         }
-        prefetch_next(params, job, panel, member + 1 < group ? direction : 0);
         if (member > 0 || panel == 0) {
           compute_scores(block.scores, values, member > 0 || !Precision::kSplit, shared.tokens);
           __syncthreads();
         }
         const Outside<1> outside(values, values.whole(), params, job, channel);
+        prefetch_next(params, job, panel, member + 1 < group ? direction : 0);
         wait_for_copies();
         __syncwarp();
         gradients.add_head(outside);
@@ -176,28 +198,31 @@ struct GatedDelta {
         __syncthreads();  // and have been read
       }
       gradients.store();
-      tiles.k.write_to(params.d_operands[kOperandA], job.tokens, job.key_head, channel);
-      tiles.q.write_to(params.d_operands[kOperandQ], job.tokens, job.key_head, channel);
+#pragma unroll 1
+      for (int n = 0; n < 2; ++n) tiles.operands[n].write_to(params.d_operands[n], job.tokens, part, channel);
       __syncwarp();
     }
     __syncthreads();  // the rows of dq and dk are complete
     for (int member = warp_id(); member < group; member += kBlockWarps) {
-      job.head = job.key_head * group + member;
+      job.head = part * group + member;
       finish_tokens(params, job);
     }
-    if (params.problem.qk_l2norm) differentiate_norms<T>(params, job, job.key_head);
+    if (params.problem.qk_l2norm) differentiate_norms<T>(params, job, part);
   }
 
  private:
   // That is another head of this panel, or if `step` is 0, the next panel.
   static HW_DEVICE void prefetch_next(const GradientParams& params, BlockJob job, int panel, int step) {
     job.head += step;
-    if (step == 0 && ++panel == count_panels(params.problem)) return;
-    prefetch_states(params, job, panel);
-    if (step == 0) return;
-    prefetch<kBlockThreads>(params.d_o, job.tokens, job.head);
-    prefetch<kBlockThreads>(params.errors, job.tokens, job.head);
-    prefetch<kBlockThreads>(params.d_errors, job.tokens, job.head);
+    prefetch_states(params, job, step == 0 ? panel + 1 : panel);
+    const int warp = warp_id();
+    if (step == 0 || warp == 0) return;
+    const auto values = window(warp == 1   ? params.d_o
+                               : warp == 2 ? params.errors
+                                           : params.d_errors,
+                               job.tokens, job.head);
+    prefetch<kBlock>(values);
+    prefetch<kBlock>(values.from_column(kPanel));
   }
 
   template <typename Precision>

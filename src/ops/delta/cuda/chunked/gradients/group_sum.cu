@@ -12,11 +12,10 @@ constexpr int kThreads = 256;
 
 // A block takes one key head of one block of tokens, so the rows outside all packed sequences are left alone.
 template <typename T>
-__global__ __launch_bounds__(kThreads) void sum_kernel(const __grid_constant__ Problem problem,
+__global__ __launch_bounds__(kThreads) void sum_kernel(const __grid_constant__ Problem problem, int group,
                                                        TokenView parts, TokenView sums) {
   const Span tokens = problem.sequences.block(blockIdx.x / problem.key_heads, kBlock).span;
   const int head = blockIdx.x % problem.key_heads;
-  const int group = problem.value_heads / problem.key_heads;
   const int pieces = ceil_div(problem.key_dim, Piece<T>::kSize);
   for (int n = threadIdx.x; n < tokens.length * pieces; n += kThreads) {
     const auto place = [&](const TokenView& tensor, int of_head) {
@@ -34,12 +33,12 @@ __global__ __launch_bounds__(kThreads) void sum_kernel(const __grid_constant__ P
 
 }  // namespace
 
-void sum_over_groups(const Problem& problem, const TokenView& parts, const TokenView& sums,
+void sum_over_groups(const Problem& problem, int group, const TokenView& parts, const TokenView& sums,
                      cudaStream_t stream) {
-  launch(
-      problem.q.dtype == DType::kBFloat16 ? sum_kernel<bf16> : sum_kernel<fp16>,
-      {"KDA's group sums", problem.sequences.block_capacity(kBlock) * problem.key_heads, kThreads, 0, stream},
-      problem, parts, sums);
+  launch(problem.q.dtype == DType::kBFloat16 ? sum_kernel<bf16> : sum_kernel<fp16>,
+         {"the delta rule's group sums", problem.sequences.block_capacity(kBlock) * problem.key_heads,
+          kThreads, 0, stream},
+         problem, group, parts, sums);
 }
 
 }  // namespace headwater::delta::cuda::chunked

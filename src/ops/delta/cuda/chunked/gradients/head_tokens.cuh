@@ -89,7 +89,8 @@ HW_DEVICE void finish_tokens(const GradientParams& params, const BlockJob& job) 
     }
   }
 
-  // Neither sum takes in a term only to remove it: under steep decay the last token's would swamp the rest.
+  // A token's own share of `leaving` is never added only to be removed: under steep decay the last token's
+  // would swamp the rest.
   const float through = running_sum_of_lanes<kWarpSize>(sums[0].leaving + sums[1].leaving);
   const float previous = __shfl_up_sync(kAllLanes, through, 1);
   const float earlier = lane_id() == 0 ? 0.0F : previous;

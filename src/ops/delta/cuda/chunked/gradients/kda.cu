@@ -109,7 +109,7 @@ class FusedGate {
   HW_DEVICE void write_sums() const {
     const GateSums& sums = params_.gate_sums;
     if (sums.a_log == nullptr) return;
-    const int channel = first_channel_ + fresh_thread_id() % kWarpSize / 4;
+    const int channel = first_channel_ + lane_id() / 4;
     const std::int64_t first = (job_.number * sums.heads + job_.head) * sums.dim + channel;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -162,17 +162,12 @@ template <typename T>
 struct Kda {
   using Shared = KdaShared;
 
-  static HW_HOST_DEVICE int heads(const Problem&) { return 1; }
-
   static HW_DEVICE auto coarse_values(Shared& shared, const GradientParams& params, const BlockJob& job) {
     return Values<T, Coarse, 1>(params, job, shared.block.coarse.values);
   }
 
   static HW_DEVICE void begin(Shared& shared, const GradientParams& params, const BlockJob& job) {
-    prefetch<kBlockThreads>(params.operands[kOperandQ], job.tokens, job.key_head);
-    prefetch<kBlockThreads>(params.operands[kOperandA], job.tokens, job.key_head);
-    prefetch<kBlockThreads>(params.g, job.tokens, job.head);
-    for (int panel = 0; panel * kPanel < params.problem.key_dim; ++panel) prefetch_states(params, job, panel);
+    prefetch_states(params, job, 0);
     if (threadIdx.x < kBlock) {
       load_token_scales(shared, params, job);
     } else {
@@ -196,6 +191,7 @@ struct Kda {
         __syncthreads();
       }
       Outside<1> outside(values, values.whole(), params, job, channel);
+      prefetch_states(params, job, panel + 1);
       wait_for_copies();
       __syncwarp();
 

@@ -8,7 +8,6 @@
 // A rule (kda.cu, gated_delta.cu, dplr.cu) supplies:
 //
 //   Shared               its shared memory
-//   heads()              how many value heads one block of the grid takes
 //   coarse_values()      where its first slice of values goes
 //   begin()              whatever else can start before the precision is known
 //   differentiate()      the rest, in either precision
@@ -36,7 +35,7 @@ HW_DEVICE void clear_gate_sums(const GateSums& sums, int heads) {
 template <typename Rule>
 __global__ __launch_bounds__(kBlockThreads,
                              2) void gradient_kernel(const __grid_constant__ GradientParams params) {
-  const int heads = Rule::heads(params.problem);
+  const int heads = params.heads_at_once;
   const BlockJob job = find_block_job(params.problem, heads);
   if (job.tokens.length == 0) return clear_gate_sums(params.gate_sums, heads);
 
@@ -44,9 +43,12 @@ __global__ __launch_bounds__(kBlockThreads,
   auto& shared = shared_memory<typename Rule::Shared>();
   const auto values = Rule::coarse_values(shared, params, job);
   values.start_fetch();
-  int flag = DelicateChunks::request(params, job);
   Rule::begin(shared, params, job);
-  for (BlockJob other = job; ++other.head < job.head + heads;) flag |= DelicateChunks::request(params, other);
+  int flag = 0;
+#pragma unroll 1
+  for (BlockJob member = job; member.head < job.head + heads; ++member.head) {
+    flag |= DelicateChunks::request(params, member);
+  }
   const bool delicate = DelicateChunks::gather(flag).any();
   values.finish_fetch();
 
@@ -60,7 +62,7 @@ void launch_gradients(const GradientParams& params, cudaStream_t stream) {
   const Problem& problem = params.problem;
   launch(problem.q.dtype == DType::kBFloat16 ? gradient_kernel<Rule<bf16>> : gradient_kernel<Rule<fp16>>,
          {"the delta rule's gradients",
-          problem.sequences.block_capacity(kBlock) * (problem.value_heads / Rule<bf16>::heads(problem)),
+          problem.sequences.block_capacity(kBlock) * (problem.value_heads / params.heads_at_once),
           kBlockThreads, sizeof(typename Rule<bf16>::Shared), stream},
          params);
 }

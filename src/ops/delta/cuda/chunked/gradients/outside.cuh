@@ -6,15 +6,19 @@
 
 namespace headwater::delta::cuda::chunked {
 
-// Asks for one panel of a block's two states to be brought into L2.
+// Asks for one panel of a block's two states to be brought into L2. L2 holds about 100 KB for each running
+// block, so this should come only just ahead of the use.
 HW_DEVICE void prefetch_states(const GradientParams& params, const BlockJob& job, int panel) {
   constexpr int kPiecesPerLine = 8;
   constexpr int kLines = kBlockWarps * kWarpSize / kPiecesPerLine;  // for each group of values
-  for (int i = threadIdx.x; i < params.states.value_groups * kLines; i += kBlockThreads) {
-    for (const Checkpoints* states : {&params.states, &params.d_states}) {
-      prefetch_line(states->at(job.number, job.head, panel * kBlockWarps, i / kLines) +
-                    i % kLines * kPiecesPerLine);
-    }
+  if (panel * kPanel >= params.problem.key_dim) return;
+  const std::int64_t first =
+      params.states.at(job.number, job.head, panel * kBlockWarps, 0) - params.states.data;
+#pragma unroll 1
+  for (unsigned i = thread_id(); i < params.states.value_groups * kLines; i += kBlockThreads) {
+    const unsigned piece = i / kLines * params.states.key_groups * kWarpSize + i % kLines * kPiecesPerLine;
+    prefetch_line(params.states.data + first + piece);
+    prefetch_line(params.d_states.data + first + piece);
   }
 }
 
@@ -64,7 +68,7 @@ struct Outside {
 #pragma unroll
       for (int n = 0; n < kAhead; ++n) {
         const Left rows = transpose(s[n]), d_rows = transpose(ds[n]);
-        multiply(states, d_rows, as_right(transpose(s[n])));  // Transposing again is cheaper than reordering.
+        multiply(states, d_rows, rows);
         if (first + kPanel < values) request(n);
         read_values(tiles, rows, d_rows, first + n * kFragmentSize);
       }

@@ -14,9 +14,10 @@ struct ChunkGradients {
   static constexpr bool kLag = kWriters == 2;  // DPLR's a reads the state before its own token's decay
 
   Roles<Fragment, kWriters> d;
-  // q dq + a da - b db, whose reverse sum is the log decay's gradient. With a lag, a's share counts only for
-  // earlier tokens, so it is also kept alone.
-  Fragment balance, lagging;
+  // q dq + a da - b db, whose reverse sum is the log decay's gradient. With a lag, a's share is booked a
+  // token earlier, and the first token's waits in the last lane of `before`.
+  Fragment balance;
+  PerRow before;
 
   // Each takes a product in which the role stood as `operand`, its value times `factor`.
   template <typename Operand>
@@ -26,7 +27,18 @@ struct ChunkGradients {
 
   template <typename Operand>
   HW_DEVICE void add_a(const Fragment& product, const Operand& operand, const Fragment& factor) {
-    add(d.a, kLag ? lagging : balance, 1.0F, product, operand, factor);
+    if (!kLag) return add(d.a, balance, 1.0F, product, operand, factor);
+    Fragment shares;
+    add(d.a, shares, 1.0F, product, operand, factor);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+#pragma unroll
+      for (int slot = 0; slot < 3; ++slot)
+        balance[Fragment::element(r, slot)] += shares[Fragment::element(r, slot + 1)];
+      const float next = __shfl_sync(kAllLanes, shares[Fragment::element(r, 0)], lane_id() + 1, 4);
+      balance[Fragment::element(r, 3)] += lane_id() % 4 == 3 ? 0.0F : next;
+      before.x[r] += next;
+    }
   }
 
   template <typename Operand>
@@ -36,9 +48,13 @@ struct ChunkGradients {
 
   // The gradient of each token's log decay. `later` is what all later tokens add to it.
   HW_DEVICE Fragment sum_balance(PerRow& later) const {
-    Fragment sums = kLag ? generate([&](int i) { return balance[i] + lagging[i]; }) : balance;
+    Fragment sums = balance;
     later = running_sum<true>(sums, later);
-    return kLag ? generate([&](int i) { return sums[i] - lagging[i]; }) : sums;
+    if constexpr (kLag) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) later.x[r] += __shfl_sync(kAllLanes, before.x[r], 3, 4);
+    }
+    return sums;
   }
 
  private:
@@ -105,21 +121,27 @@ HW_DEVICE void add_steep_pairs(ChunkGradients<kWriters>& sums, const Keys& x, co
         return exp2_fast((token_of(i) & half) != 0 ? own[i] - anchor[i] : anchor[i] - own[i]);
       });
     };
-    const Fragment factor = factors(g), factor_of_a = factors(g_of_a);
-    const auto q = Precision::round(x.q() * factor);
-    const auto a = Precision::round(x.a() * factor_of_a);
+    const Fragment factor = factors(g);
     const LevelMask mask(half);
+    typename Precision::template Of<Left> b[kWriters];
     Fragment to_q, to_a;
 #pragma unroll
     for (int w = 0; w < kWriters; ++w) {
-      const auto b = Precision::round(x.b(w) * factor);
-      Fragment to_b;
-      push_to_readers(to_q, to_a, b, scores[w], mask);
-      push_to_writer(to_b, q, a, scores[w], mask);
-      sums.add_b(w, to_b, b, factor);
+      b[w] = Precision::round(x.b(w) * factor);
+      push_to_readers(to_q, to_a, b[w], scores[w], mask);
     }
-    sums.add_q(to_q, q, factor);
+    __syncwarp();  // keeps what follows from taking registers early
+    const Fragment factor_of_a = factors(g_of_a);
+    const auto a = Precision::round(x.a() * factor_of_a);
     sums.add_a(to_a, a, factor_of_a);
+    const auto q = Precision::round(x.q() * factor);
+    sums.add_q(to_q, q, factor);
+#pragma unroll
+    for (int w = 0; w < kWriters; ++w) {
+      Fragment to_b;
+      push_to_writer(to_b, q, a, scores[w], mask);
+      sums.add_b(w, to_b, b[w], factor);
+    }
   }
 }
 

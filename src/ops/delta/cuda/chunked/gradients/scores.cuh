@@ -39,20 +39,27 @@ struct Triangle {
     Fragment own_q[kWriters], own_a[kWriters], others[3][kWriters];
     values.for_each_slice(held, [&](int /*first*/, int count) {
 #pragma unroll 1
-      for (int value = 0; value < count; value += kFragmentSize) {
-        const auto add = [&](Fragment* scores, const auto& readers, int row, int column) {
-          const auto rows = load<Left>(readers, kChunk * row, value);
-          from.for_each_written([&](int w, const auto& written) {
-            multiply(scores[w], rows, load<Right>(written, kChunk * column, value));
-          });
-        };
-        const auto add_others = [&](const auto& readers) {
+      for (int panel = 0; panel < count; panel += kPanel) {
+#pragma unroll(Precision::kSplit ? 1 : kPanel / kFragmentSize)
+        for (int column = 0; column < kPanel; column += kFragmentSize) {
+          const auto add = [&](Fragment* scores, const auto& readers, int reader, int writer) {
+            const auto rows = load<Left>(readers, kChunk * reader, panel + column);
+            from.for_each_written([&](int w, const auto& written) {
+              multiply(scores[w], rows, load<Right>(written, kChunk * writer, panel + column));
+            });
+          };
+          const auto add_others = [&](const auto& readers) {
 #pragma unroll
-          for (int n = 0; n < 3; ++n) add(others[n], readers, row_of(n), column_of(n));
-        };
-        add(own_q, from.d_o(), warp, warp);
-        add(own_a, from.d_errors, warp, warp);
-        warp < 2 ? add_others(from.d_o()) : add_others(from.d_errors);
+            for (int n = 0; n < 3; ++n) add(others[n], readers, row_of(n), column_of(n));
+          };
+          add(own_q, from.d_o(), warp, warp);
+          add(own_a, from.d_errors, warp, warp);
+          if constexpr (Precision::kSplit) {
+            warp < 2 ? add_others(from.d_o()) : add_others(from.d_errors);
+          } else {
+            add_others(warp < 2 ? from.d_o() : from.d_errors);  // no branch, so the loads can run ahead
+          }
+        }
       }
     });
 

@@ -59,20 +59,14 @@ class Values {
 
   // No one may still read the tiles. The slice is there after finish_fetch().
   HW_DEVICE void start_fetch(int first = 0) const {
-    const auto fetch_from = [&](auto& tile, const TokenView& tensor, auto order) {
-      fetch<kBlockThreads>(tile, window(tensor, job_.tokens, job_.head).from_column(first), order);
-    };
-    fetch_from(tiles_.exact[0], params_.d_o, TokenOrder{});
-    if constexpr (kWriters == 2) fetch_from(tiles_.exact[1], params_.v, TokenOrder{});
-    fetch_from(high_part(tiles_.d_errors), params_.d_errors, TokenOrder{});
-    fetch_from(high_part(tiles_.errors), params_.errors, TokenOrder{});
+    fetch_slice(tiles_.exact[0], params_.d_o, first);
+    if constexpr (kWriters == 2) fetch_slice(tiles_.exact[1], params_.v, first);
+    fetch_slice(high_part(tiles_.d_errors), params_.d_errors, first);
+    fetch_slice(high_part(tiles_.errors), params_.errors, first);
     if constexpr (Precision::kSplit) {
       const DelicateChunks delicate = DelicateChunks::gather(DelicateChunks::request(params_, job_));
-      const auto only = [](unsigned chunks) {  // The other rows are sent past the end, and so read as zeros.
-        return [=](unsigned row) { return (chunks >> row / kChunk & 1) != 0 ? TokenOrder{}(row) : kBlock; };
-      };
-      fetch_from(tiles_.d_errors.low, params_.d_error_remainders.values, only(delicate.of_gradient));
-      fetch_from(tiles_.errors.low, params_.error_remainders.values, only(delicate.of_errors));
+      fetch_remainders(tiles_.d_errors.low, params_.d_error_remainders, first, delicate.of_gradient);
+      fetch_remainders(tiles_.errors.low, params_.error_remainders, first, delicate.of_errors);
     }
   }
 
@@ -104,6 +98,20 @@ class Values {
   }
 
  private:
+  HW_DEVICE void fetch_slice(typename Tiles::Slice& tile, const TokenView& tensor, int first) const {
+    fetch<kBlockThreads>(tile, window(tensor, job_.tokens, job_.head).from_column(first), TokenOrder{});
+  }
+
+  // A warp takes one chunk. Those that have none read as zeros.
+  HW_DEVICE void fetch_remainders(typename Tiles::Slice& tile, const Remainders& remainders, int first,
+                                  unsigned present) const {
+    const int chunk = warp_id();
+    auto rows = window(remainders.values, job_.tokens, job_.head).from_column(first).from_row(kChunk * chunk);
+    if ((present >> chunk & 1) == 0) rows.rows = 0;
+    fetch<kWarpSize>(reinterpret_cast<HalfTile<kChunk, Tiles::kSlice>*>(&tile)[chunk], rows.known_vectors(),
+                     TokenOrder{});
+  }
+
   static HW_DEVICE void convert_to_bf16(typename Tiles::Slice& tile) {
 #pragma unroll 2
     for (int i = threadIdx.x; i < Tiles::Slice::kRows * Tiles::Slice::kPieces; i += kBlockThreads) {

@@ -6,10 +6,10 @@
 //   Mqb[i, j] = q[i] . b[j]    and    Mqk[i, j] = q[i] . k[j]    for j <= i
 //   T = (I - Lab)^-1                  W = Mqb T
 //
-// Lab goes to the solve in fp32, and Lak, which feeds it too, is always split.
+// Lab goes to the solve in fp32, and Lak, which feeds it too, is always split. With key_rate, the strips of a
+// and b arrive as RWKV-7's kk and rate, and each reader of them forms -kk and kk * rate.
 #pragma once
 
-#include "ops/delta/cuda/chunked/key_rate.cuh"
 #include "ops/delta/cuda/chunked/scan/panel.cuh"
 #include "ops/delta/cuda/chunked/scan/state.cuh"
 
@@ -21,37 +21,36 @@ class DplrStep {
   //   R = Ah S + Lak V      U = T R      O = scale Qh S + W R + Mqk V      S' = decay S + Bw^T U + Kw^T V
   template <typename AnyState>
   static HW_DEVICE void forward(AnyState& state, Slot<Rule>& slot, int chunk) {
-    const bool delicate = slot.delicate;
-    Fragment reads[2], from_values;
-    state.add_reads(reads, slot, kOperandA);
+    const bool split = slot.split;
     const Left v = as_bf16<T>(state.load_input(slot));
-    multiply(from_values, v, load<Right>(slot.mixers[1].matrices));
+    Fragment reads[2];
+    multiply(reads[0], v, load<Right>(slot.mixers[1].matrices));
+    state.add_reads(reads, slot, kOperandA);
     finish_products(reads);
 
     state.apply_decay(slot.factors.decay);
-    const Fragment residual = generate([&](int i) { return reads[0][i] + from_values[i]; });
-    const Fragment o = generate([&](int i) { return state.scale() * reads[1][i]; });
-    delicate ? write_forward<Fine>(state, slot, chunk, residual, o, v)
-             : write_forward<Coarse>(state, slot, chunk, residual, o, v);
+    const Fragment o = reads[1] * state.scale();
+    split ? write_forward<Fine>(state, slot, chunk, reads[0], o, v)
+          : write_forward<Coarse>(state, slot, chunk, reads[0], o, v);
   }
 
-  //   Y = T^T Bw dS' + W^T dO      dV = Kw dS' + Mqk^T dO + Lak^T Y      dS = decay dS' + scale Qh^T dO +
-  //   Ah^T Y
+  //   Y = T^T Bw dS' + W^T dO      dV = Kw dS' + Mqk^T dO + Lak^T Y
+  //   dS = decay dS' + scale Qh^T dO + Ah^T Y
   template <typename AnyState>
   static HW_DEVICE void backward(AnyState& state, Slot<Rule>& slot, int chunk) {
-    const bool delicate = slot.delicate;
+    const bool split = slot.split;
     Fragment reads[2];
     state.add_reads(reads, slot, Rule::kToEnd);
-    const Left d_o = as_bf16<T>(state.load_input(slot));
+    const Left d_o = state.load_input(slot);
     finish_products(reads);
-    if (delicate) {
+    if (split) {
       state.add_reads(reads, slot, Rule::kLow);
       finish_products(reads);
     }
 
     state.apply_decay(slot.factors.decay);
-    delicate ? write_backward<Fine>(state, slot, chunk, reads[0], reads[1], d_o)
-             : write_backward<Coarse>(state, slot, chunk, reads[0], reads[1], d_o);
+    split ? write_backward<Fine>(state, slot, chunk, reads[0], reads[1], d_o)
+          : write_backward<Coarse>(state, slot, chunk, reads[0], reads[1], d_o);
   }
 
  private:
@@ -66,6 +65,7 @@ class DplrStep {
     multiply(o, residual, load<Right>(solved, kChunk));
     multiply(o, v, load<Right>(Precision::part(slot.mixers[1].matrices), kChunk));
     const auto update = Precision::round(u);
+    state.stage_output(slot, o);
 
     state.begin_writes();
     state.add_writes(update, slot, Rule::kToEnd);
@@ -75,7 +75,7 @@ class DplrStep {
       state.add_writes(v, slot, Rule::kLow + 1);
     }
     commit_products();
-    state.emit_output(slot, o, chunk);
+    state.emit_output(slot, chunk);
     state.template emit_errors<Precision>(slot, u, chunk);
     state.finish_writes();
   }
@@ -85,17 +85,18 @@ class DplrStep {
                                        const Left& d_o) {
     const auto& solved = Precision::part(slot.mixers[0].matrices);
     multiply(y, Precision::round(y), load_transposed<Right>(solved));
-    multiply(y, d_o, load_transposed<Right>(solved, kChunk));
-    multiply(dv, d_o, load_transposed<Right>(Precision::part(slot.mixers[1].matrices), kChunk));
-    const auto d_output = Precision::round(generate([&](int i) { return state.scale() * widen(d_o)[i]; }));
+    multiply(y, as_bf16<T>(d_o), load_transposed<Right>(solved, kChunk));
+    multiply(dv, as_bf16<T>(d_o), load_transposed<Right>(Precision::part(slot.mixers[1].matrices), kChunk));
+    const auto d_output = Precision::round(as_seen_later<T, Precision>(d_o) * state.scale());
     const auto d_read = Precision::round(y);
     multiply(dv, d_read, load_transposed<Right>(slot.mixers[1].matrices));
+    state.stage_output(slot, dv);
 
     state.begin_writes();
     state.add_writes(d_output, slot, kOperandQ);
     state.add_writes(d_read, slot, kOperandA);
     commit_products();
-    state.emit_output(slot, dv, chunk);
+    state.emit_output(slot, chunk);
     state.template emit_errors<Precision>(slot, y, chunk);
     state.finish_writes();
   }
@@ -109,7 +110,8 @@ struct Dplr : PanelLayout<2> {
   static constexpr int kGroups = most_groups(Rule::kDplr, kKeyDim);
 
   struct Factors {
-    ChannelDecay<kPanels> decay;
+    ColumnVector<kKeyDim> decay;        // over the whole chunk
+    ColumnVector<kChunk> own_b, own_k;  // each token's q . b and q . k, while the panels need the registers
   };
 
   // There is no gate to look up, and no number for each token.
@@ -122,56 +124,42 @@ struct Dplr : PanelLayout<2> {
   static HW_DEVICE void prepare(Slot<Dplr>& slot, Scalars, const Table&, const ScanParams& params,
                                 const Job& job, int step) {
     const Problem& problem = params.problem;
-    if (problem.key_rate) {
-#pragma unroll 1
-      for (auto& panel : slot.panels) expand_key_rate(panel[kOperandA], panel[kOperandB]);
-    }
     Fragment ab, qb, qk;
-    multiply_raw(ab, qb, qk, slot);
-    const PerRow own_b = diagonal(qb), own_k = diagonal(qk);
-    // Judged without decay, because the panels must know.
-    const bool delicate = is_delicate(below_diagonal(ab));
-    mark_delicate(delicate, slot, params, job, step);
+    multiply_raw(ab, qb, qk, slot, problem.key_rate);
+    Factors& factors = slot.factors;
+    factors.own_b.set_to_diagonal(qb);
+    factors.own_k.set_to_diagonal(qk);
+    const bool split = choose_precision(Likeness(ab), slot, params, job, step);
 
     Scores<2> scores;
 #pragma unroll 1
     for (int p = 0; p < kPanels; ++p) {
-      const float2 total =
-          sum_log_decays(slot.panels[p] + kSpare, problem.g.dtype, job.length_at(step), [](float2 g) {
-            return float2{bits_of(g.x), bits_of(g.y)};
-          });
-      prepare_panel<T, Dplr>(slot.panels[p], &slot.mixers[0].scratch, scores, total, delicate);
-      slot.factors.decay.set(p, total);
+      const float2 total = sum_log_decays(slot.panels[p] + kSpare, problem.g.dtype, [](float2 g) {
+        return float2{bits_of(g.x), bits_of(g.y)};
+      });
+      prepare_panel(slot, p, scores, total, job.length_at(step), split, problem.key_rate);
     }
 
-    const PerRow scale{{problem.scale, problem.scale}};
+    const float scale = problem.scale;
     store(Fine::round(below_diagonal(scores.a[1])), slot.mixers[1].matrices);
-    store(Fine::round(up_to_diagonal(with_diagonal(scores.q[1], own_k) * scale)), slot.mixers[1].matrices,
-          kChunk);
-    solve(below_diagonal(scores.a[0]), up_to_diagonal(with_diagonal(scores.q[0], own_b) * scale), delicate,
+    store(Fine::round(up_to_diagonal(with_diagonal(scores.q[1], factors.own_k.load_rows()) * scale)),
+          slot.mixers[1].matrices, kChunk);
+    solve(below_diagonal(scores.a[0]),
+          up_to_diagonal(with_diagonal(scores.q[0], factors.own_b.load_rows()) * scale), split,
           slot.mixers[0]);
   }
 
  private:
-  static HW_DEVICE void expand_key_rate(Strip& key, Strip& rate) {
-#pragma unroll
-    for (int first = 0; first < kChunk; first += kRun) {
-      const KeyRate<T> given{load_rows(key, first), load_rows(rate, first)};
-      __syncwarp();  // all have read what is overwritten
-      store_rows(given.a(), key, first);
-      store_rows(given.b(), rate, first);
-    }
-    __syncwarp();
-  }
-
-  static HW_DEVICE void multiply_raw(Fragment& ab, Fragment& qb, Fragment& qk, const Slot<Dplr>& slot) {
+  static HW_DEVICE void multiply_raw(Fragment& ab, Fragment& qb, Fragment& qk, const Slot<Dplr>& slot,
+                                     bool key_rate) {
 #pragma unroll 1
     for (const auto& panel : slot.panels) {
 #pragma unroll
       for (int channel = 0; channel < kPanel; channel += kFragmentSize) {
         const Left q = load<Left>(panel[kOperandQ], 0, channel);
-        const Right b = load<Right>(panel[kOperandB], 0, channel);
-        multiply<T>(ab, load<Left>(panel[kOperandA], 0, channel), b);
+        Right b = load<Right>(panel[kOperandB], 0, channel);
+        if (key_rate) b = {multiply_elements<T>(b, load<Right>(panel[kOperandA], 0, channel))};
+        multiply<T>(ab, load<Left>(panel[kOperandA], 0, channel), b);  // its sign does not matter
         multiply<T>(qb, q, b);
         multiply<T>(qk, q, load<Right>(panel[kOperandK], 0, channel));
       }

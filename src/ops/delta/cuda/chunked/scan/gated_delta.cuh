@@ -2,6 +2,7 @@
 // the small matrices. q and k in bf16 reach the tensor cores as they arrived, with no rounding at all.
 #pragma once
 
+#include "cuda/lanes.cuh"
 #include "ops/delta/cuda/chunked/gate.cuh"
 #include "ops/delta/cuda/chunked/scan/keyed.cuh"
 
@@ -51,11 +52,9 @@ struct GatedDelta {
     scales.set(raw, scalars.beta.floats()[0], params, job, step);
     if constexpr (kConverts) convert(slot);
 
+    const bool split = choose_precision(Likeness(scales.full_l(raw.kk)), slot, params, job, step);
     const Fragment decay = decay_between_tokens(g);
-    const Fragment minus_l = scales.minus_l(raw.kk * decay);
-    const bool delicate = is_delicate(minus_l);
-    mark_delicate(delicate, slot, params, job, step);
-    solve(minus_l, scales.m(raw.qk * decay), delicate, slot.mixers[0]);
+    solve(scales.minus_l(raw.kk * decay), scales.m(raw.qk * decay), split, slot.mixers[0]);
 
     const float total = __shfl_sync(kAllLanes, g, kChunk - 1);
     if (lane_id() < kChunk) {

@@ -51,6 +51,7 @@ HW_DEVICE Job find_job(const ScanParams& params, int groups) {
   }
   const Span& span = part.span;
   const int head = static_cast<int>(blockIdx.x / slices % problem.value_heads);
+  const int first_value = static_cast<int>(blockIdx.x % slices) * groups * kPanel;
   return {.state = static_cast<int>(state),
           .first_block = static_cast<int>(sequences.first_block(part.sequence, kBlock) +
                                           (span.begin - sequences.span(part.sequence).begin) / kBlock),
@@ -59,8 +60,8 @@ HW_DEVICE Job find_job(const ScanParams& params, int groups) {
           .length = static_cast<int>(span.length),
           .head = head,
           .key_head = problem.key_head(head),
-          .first_value = static_cast<int>(blockIdx.x % slices) * groups * kPanel,
-          .groups = groups,
+          .first_value = first_value,
+          .groups = min(groups, ceil_div(params.state_columns() - first_value, kPanel)),
           .chunks = ceil_div(static_cast<int>(span.length), kChunk),
           .reverse = params.reverse};
 }

@@ -16,7 +16,7 @@ struct Kda : PanelLayout<1> {
   static constexpr int kGroups = most_groups(Rule::kKda, kKeyDim);
 
   struct Factors {
-    ChannelDecay<kPanels> decay;
+    ColumnVector<kKeyDim> decay;  // over the whole chunk
     KeyScales scales;
   };
 
@@ -31,9 +31,7 @@ struct Kda : PanelLayout<1> {
     const KeyProducts raw(slot);
     const PerRow own = diagonal(raw.qk);
     scales.set(raw, beta.floats()[0], params, job, step);
-    // Judged without decay, because the panels must know.
-    const bool delicate = is_delicate(scales.minus_l(raw.kk));
-    mark_delicate(delicate, slot, params, job, step);
+    const bool split = choose_precision(Likeness(scales.full_l(raw.kk)), slot, params, job, step);
 
     Scores<1> scores;
 #pragma unroll 1
@@ -42,14 +40,13 @@ struct Kda : PanelLayout<1> {
       const ChannelGate odd = table.channels[p * kPanel + 2 * lane_id() + 1];
       float2 total;
       with_gate_form(problem.gate.form, [&](GateForm form) {
-        total = sum_log_decays(slot.panels[p] + kSpare, problem.g.dtype, job.length_at(step), [&](float2 g) {
+        total = sum_log_decays(slot.panels[p] + kSpare, problem.g.dtype, [&](float2 g) {
           return float2{even(form, g.x).bits, odd(form, g.y).bits};
         });
       });
-      prepare_panel<T, Kda>(slot.panels[p], &slot.mixers[0].scratch, scores, total, delicate);
-      slot.factors.decay.set(p, total);
+      prepare_panel(slot, p, scores, total, job.length_at(step), split);
     }
-    solve(scales.minus_l(scores.a[0]), scales.m(with_diagonal(scores.q[0], own)), delicate, slot.mixers[0]);
+    solve(scales.minus_l(scores.a[0]), scales.m(with_diagonal(scores.q[0], own)), split, slot.mixers[0]);
   }
 };
 

@@ -14,6 +14,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "cuda/launch.h"
 #include "ops/delta/cuda/chunked/scan/loader.cuh"
@@ -27,9 +28,15 @@ struct ScanConfig {
   static constexpr bool kHopper = kOnHopper;
   using Loader = std::conditional_t<kHopper, TmaLoader<Rule>, LaneLoader<Rule>>;
 
+  struct alignas(kHopper ? 1024 : 128) AlignedSlot : Slot<Rule> {};
+  struct Common {
+    typename Rule::Table table;
+    Job job;
+  };
+
   static constexpr std::size_t kSharedBytes = kHopper ? kHopperSharedBytes : kPortableSharedBytes;
-  static constexpr int kSlots = std::min<int>(
-      (kHopper ? 4 : 2) * Rule::kGroups, (kSharedBytes - sizeof(typename Rule::Table)) / sizeof(Slot<Rule>));
+  static constexpr int kSlots =
+      std::min<int>((kHopper ? 4 : 2) * Rule::kGroups, (kSharedBytes - sizeof(Common)) / sizeof(AlignedSlot));
   static constexpr int kStateWarps = Rule::kGroups * kWarpgroupWarps;
   // Registers move between whole warpgroups.
   static constexpr int kPreparerWarps =
@@ -43,8 +50,8 @@ struct ScanConfig {
   static constexpr int kPreparerRegisters = 2 * kRegisters - kStateRegisters;
 
   struct Shared {
-    Slot<Rule> slots[kSlots];
-    typename Rule::Table table;
+    AlignedSlot slots[kSlots];
+    Common common;
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 };
@@ -57,7 +64,7 @@ HW_DEVICE void hold_state(const ScanParams& params, const Job& job, typename Con
   const auto for_each_chunk = [&](auto take) {
 #pragma unroll 1
     for (unsigned step = 0; step < job.chunks; ++step) {
-      auto& slot = shared.slots[step % Config::kSlots];
+      Slot<typename Config::Rule>& slot = shared.slots[step % Config::kSlots];
       slot.ready.wait(step / Config::kSlots);
       take(slot, job.chunk_at(step));
       slot.consumed.arrive();
@@ -83,14 +90,14 @@ template <typename Config>
 HW_DEVICE void fill_slot(const ScanParams& params, const typename Config::Loader& loader, const Job& job,
                          typename Config::Shared& shared, int index) {
   using Rule = typename Config::Rule;
-  auto& slot = shared.slots[index];
+  Slot<Rule>& slot = shared.slots[index];
 #pragma unroll 1
   for (int step = index, round = 0; step < job.chunks; step += Config::kSlots, ++round) {
     if (round > 0) slot.consumed.wait(round - 1);
     loader.start(slot, job, step);
     const auto scalars = Rule::fetch(params.problem, job, step);
     loader.finish(slot, job, step, round);
-    Rule::prepare(slot, scalars, shared.table, params, job, step);
+    Rule::prepare(slot, scalars, shared.common.table, params, job, step);
     publish_strips();
     slot.ready.arrive();
   }
@@ -101,20 +108,23 @@ __global__ __launch_bounds__(Config::kThreads, Config::kBlocksAtOnce) void scan_
     const __grid_constant__ ScanParams params, const __grid_constant__ typename Config::Loader loader,
     int groups) {
   auto& shared = shared_memory<typename Config::Shared>();
-  const Job job = find_job(params, groups);
-  if (params.segment != 0 && job.length == 0) return;
-  shared.table.fill(params.problem, job.head, threadIdx.x, Config::kThreads);
+  const Job found = find_job(params, groups);
+  if (params.segment != 0 && found.length == 0) return;
+  // The portable kernel has no registers to spare for the job, and reads it as needed.
+  const Job& job = Config::kHopper ? found : shared.common.job;
+  if (!Config::kHopper && threadIdx.x == 0) shared.common.job = found;
+  shared.common.table.fill(params.problem, found.head, threadIdx.x, Config::kThreads);
   if (threadIdx.x < Config::kSlots) {
     shared.slots[threadIdx.x].loaded.init(1);
     shared.slots[threadIdx.x].ready.init(1);
-    shared.slots[threadIdx.x].consumed.init(groups * kWarpgroupWarps);
+    shared.slots[threadIdx.x].consumed.init(found.groups * kWarpgroupWarps);
   }
   __syncthreads();
 
   const int warp = warp_id();
   if (warp < Config::kStateWarps) {
     set_registers<Config::kRegisters, Config::kStateRegisters>();
-    if (warp < groups * kWarpgroupWarps) hold_state<Config>(params, job, shared, warp);
+    if (warp < job.groups * kWarpgroupWarps) hold_state<Config>(params, job, shared, warp);
   } else {
     set_registers<Config::kRegisters, Config::kPreparerRegisters>();
     const int index = warp - Config::kStateWarps;

@@ -63,12 +63,8 @@ struct KeyScales {
     __syncwarp();
   }
 
-  HW_DEVICE Fragment minus_l(const Fragment& kk) const {
-    const PerRow row = k.load_rows();
-    const PerColumn column = write.load();
-    return below_diagonal(generate([&](int i) { return -row[i] * kk[i] * column[i]; }));
-  }
-
+  HW_DEVICE Fragment full_l(const Fragment& kk) const { return kk * k.load_rows() * write.load(); }
+  HW_DEVICE Fragment minus_l(const Fragment& kk) const { return below_diagonal(full_l(kk * -1.0F)); }
   HW_DEVICE Fragment m(const Fragment& qk) const { return up_to_diagonal(qk * q.load_rows() * write.load()); }
 };
 
@@ -80,7 +76,7 @@ class KeyedStep {
   //   R = V - r Kh S      E = T R      O = rq Qh S + W R      S' = decay S + Kw^T (c E)
   template <typename AnyState>
   static HW_DEVICE void forward(AnyState& state, Slot<Rule>& slot, int chunk) {
-    const bool delicate = slot.delicate;
+    const bool split = slot.split;
     Fragment reads[2];
     state.add_reads(reads, slot, kOperandA);
     const Fragment v = widen<T>(state.load_input(slot));
@@ -89,32 +85,31 @@ class KeyedStep {
 
     state.apply_decay(slot.factors.decay);
     const Fragment residual = generate([&](int i) { return v[i] - k_scale[i] * reads[0][i]; });
-    delicate ? write_forward<Fine>(state, slot, chunk, residual, reads[1])
-             : write_forward<Coarse>(state, slot, chunk, residual, reads[1]);
+    split ? write_forward<Fine>(state, slot, chunk, residual, reads[1])
+          : write_forward<Coarse>(state, slot, chunk, residual, reads[1]);
   }
 
   //   dV = T^T (c Kw dS') + W^T dO      dS = decay dS' + Qh^T (rq dO) - Kh^T (r dV)
   template <typename AnyState>
   static HW_DEVICE void backward(AnyState& state, Slot<Rule>& slot, int chunk) {
-    const bool delicate = slot.delicate;
+    const bool split = slot.split;
     Fragment reads[1];
     state.add_reads(reads, slot, Rule::kToEnd);
-    const Left d_o = as_bf16<T>(state.load_input(slot));
+    const Left d_o = state.load_input(slot);
     finish_products(reads);
-    if (kRoundsKeys && delicate) {
+    if (kRoundsWriters<Rule> && split) {
       state.add_reads(reads, slot, Rule::kLow);
       finish_products(reads);
     }
 
     state.apply_decay(slot.factors.decay);
     const Fragment d_errors = reads[0] * slot.factors.scales.write.load();
-    delicate ? write_backward<Fine>(state, slot, chunk, d_errors, d_o)
-             : write_backward<Coarse>(state, slot, chunk, d_errors, d_o);
+    split ? write_backward<Fine>(state, slot, chunk, d_errors, d_o)
+          : write_backward<Coarse>(state, slot, chunk, d_errors, d_o);
   }
 
  private:
   using T = typename Rule::Element;
-  static constexpr bool kRoundsKeys = Rule::kLow < Rule::kStrips;
 
   template <typename Precision, typename AnyState>
   static HW_DEVICE void write_forward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment errors,
@@ -126,12 +121,13 @@ class KeyedStep {
     Fragment o = read * scales.q.load();
     multiply(o, residual, load<Right>(solved, kChunk));
     const auto update = Precision::round(errors * scales.write.load());
+    state.stage_output(slot, o);
 
     state.begin_writes();
     state.add_writes(update, slot, Rule::kToEnd);
-    if constexpr (Precision::kSplit && kRoundsKeys) state.add_writes(update.high, slot, Rule::kLow);
+    if constexpr (Precision::kSplit && kRoundsWriters<Rule>) state.add_writes(update.high, slot, Rule::kLow);
     commit_products();
-    state.emit_output(slot, o, chunk);
+    state.emit_output(slot, chunk);
     state.template emit_errors<Precision>(slot, errors, chunk);
     state.finish_writes();
   }
@@ -142,16 +138,17 @@ class KeyedStep {
     const KeyScales& scales = slot.factors.scales;
     const auto& solved = Precision::part(slot.mixers[0].matrices);
     multiply(dv, Precision::round(dv), load_transposed<Right>(solved));
-    multiply(dv, d_o, load_transposed<Right>(solved, kChunk));
-    const auto d_output = Precision::round(widen(d_o) * scales.q.load());
+    multiply(dv, as_bf16<T>(d_o), load_transposed<Right>(solved, kChunk));
+    const auto d_output = Precision::round(as_seen_later<T, Precision>(d_o) * scales.q.load());
     const PerColumn k_scale = scales.k.load();
     const auto d_read = Precision::round(generate([&](int i) { return -k_scale[i] * dv[i]; }));
+    state.stage_output(slot, dv);
 
     state.begin_writes();
     state.add_writes(d_output, slot, kOperandQ);
     state.add_writes(d_read, slot, kOperandA);
     commit_products();
-    state.emit_output(slot, dv, chunk);
+    state.emit_output(slot, chunk);
     // The gradient kernel reads dV as T, and rounds that to bf16.
     if constexpr (Precision::kSplit) state.emit_remainder(slot, dv, as_bf16<T>(narrow<T>(dv)), chunk);
     state.finish_writes();

@@ -24,8 +24,12 @@ struct PanelLayout {
 
   static constexpr int kRawWriters = kOperands - 2;  // KDA's k both reads and writes
   static constexpr int kToEnd = 2;                   // the writers, decayed to the chunk's end
-  static constexpr int kLow = kToEnd + kWriters;     // for a delicate chunk, their remainders
+  static constexpr int kLow = kToEnd + kWriters;     // for a split chunk, their remainders
   static constexpr int kSpare = kOperands;           // two strips, where the raw gate arrives
+
+  // There is a strip of scratch for each writer, and a level of the tree takes two. With only one, it takes
+  // the spare strips, and G waits in registers.
+  static constexpr bool kEvicts = kWriters < 2;
 };
 
 // Each reader's products with each writer, decayed from token j to token i. Only the part below the diagonal
@@ -54,6 +58,7 @@ HW_DEVICE float2 operator-(float2 a, float2 b) { return {a.x - b.x, a.y - b.y}; 
 HW_DEVICE float2 operator*(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
 HW_DEVICE float2 power_of_two(float2 a) { return {exp2_fast(a.x), exp2_fast(a.y)}; }
 HW_DEVICE std::uint32_t narrow_pair(float2 a) { return pack<bf16>(a.x, a.y); }
+HW_DEVICE std::uint32_t negate_pair(std::uint32_t pair) { return pair ^ 0x80008000U; }
 
 // The lane's two channels of four tokens.
 inline constexpr int kRun = 4;
@@ -65,9 +70,8 @@ HW_DEVICE Run widen_run(const Matrices& rows) {
   return {unpack<T>(rows.x[0]), unpack<T>(rows.x[1]), unpack<T>(rows.x[2]), unpack<T>(rows.x[3])};
 }
 
-HW_DEVICE Run read_gate(const Strip* spare, DType dtype, int first) {
-  if (dtype == DType::kBFloat16) return widen_run<bf16>(load_rows(spare[0], first));
-  if (dtype == DType::kFloat16) return widen_run<fp16>(load_rows(spare[0], first));
+// In fp32 the two strips hold a half of the channels each.
+HW_DEVICE Run read_wide_gate(const Strip* spare, int first) {
   const auto& half = reinterpret_cast<const WideStrip&>(spare[lane_id() / 16]);
   const auto at = [&](int i) {
     return reinterpret_cast<const float2*>(&half.piece(first, 0, i, lane_id() % 16 / 2))[lane_id() % 2];
@@ -94,17 +98,20 @@ HW_DEVICE Run parked(const Strip* spare, int first) {
   return {at(0), at(1), at(2), at(3)};
 }
 
-// Parks G, and returns its last. to_bits() takes the lane's raw pair. Tokens past the end do not decay.
+// Parks G, and returns its last. to_bits() takes the lane's raw pair.
 template <typename ToBits>
-HW_DEVICE float2 sum_log_decays(Strip* spare, DType dtype, int length, ToBits to_bits) {
+HW_DEVICE float2 sum_log_decays(Strip* spare, DType dtype, ToBits to_bits) {
   float2 sum{};
+  Matrices next = load_rows(spare[0], 0);  // a 16-bit gate is read one run ahead
 #pragma unroll 1
   for (int first = 0; first < kChunk; first += kRun) {
-    Run g = read_gate(spare, dtype, first);
+    Run g = dtype == DType::kBFloat16  ? widen_run<bf16>(next)
+            : dtype == DType::kFloat16 ? widen_run<fp16>(next)
+                                       : read_wide_gate(spare, first);
+    next = load_rows(spare[0], (first + kRun) % kChunk);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const float2 bits = to_bits(g[i]);
-      if (first + i < length) sum = sum + bits;
+      sum = sum + to_bits(g[i]);
       g[i] = sum;
     }
     __syncwarp();  // all have read the raw gate
@@ -114,10 +121,22 @@ HW_DEVICE float2 sum_log_decays(Strip* spare, DType dtype, int length, ToBits to
   return sum;
 }
 
+// Tokens past the sequence's end do not decay, whatever their gate held. Returns G's last.
+HW_DEVICE float2 stop_decay_at(Strip* spare, int length) {
+  const auto at = [&](int strip, int token) -> float& {
+    return reinterpret_cast<float&>(spare[strip].at(token, 2 * lane_id()));
+  };
+  const float2 last{at(0, length - 1), at(1, length - 1)};
+#pragma unroll 1
+  for (int token = length; token < kChunk; ++token) at(0, token) = last.x, at(1, token) = last.y;
+  __syncwarp();
+  return last;
+}
+
 // At one level of the tree a token either reads or writes. So two strips take a and q of the right
 // halves and the writers of the left halves, each times its factor. The panel is still raw.
 template <typename T, typename Layout, int kHalf>
-HW_DEVICE void apply_tree_factors(const Strip* panel, const Run (&g)[kRuns], Strip* level) {
+HW_DEVICE void apply_tree_factors(const Strip* panel, Run (&g)[kRuns], Strip* level, bool key_rate) {
   const auto scaled = [&](std::uint32_t pair, int token, int anchor) {
     if (token == anchor) return as_bf16<T>(pair);
     const float2 here = g[token / kRun][token % kRun], there = g[anchor / kRun][anchor % kRun];
@@ -125,10 +144,20 @@ HW_DEVICE void apply_tree_factors(const Strip* panel, const Run (&g)[kRuns], Str
   };
 #pragma unroll
   for (int first = 0; first < kChunk; first += kRun) {
+    if constexpr (!Layout::kEvicts) {  // Each run is read when it is first needed, if only for an anchor.
+      const bool early = kHalf == kChunk / 2 && first <= kRun;
+      if (early && first == 0) g[1] = parked(panel + Layout::kSpare, kRun);
+      if (!early || first == 0) g[first / kRun] = parked(panel + Layout::kSpare, first);
+    }
     const int raw =
         Layout::kRawWriters != 0 && ((first + lane_id() / 8) & kHalf) == 0 ? Layout::kRawWriters : 0;
     Matrices x = load_rows(panel[raw], first);
     Matrices y = load_rows(panel[raw + 1], first);
+    if (key_rate) {
+      const Matrices b = multiply_elements<T>(x, load_rows(panel[kOperandA], first));
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) x.x[i] = ((first + i) & kHalf) != 0 ? negate_pair(x.x[i]) : b.x[i];
+    }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       const int t = first + i;
@@ -142,39 +171,38 @@ HW_DEVICE void apply_tree_factors(const Strip* panel, const Run (&g)[kRuns], Str
 }
 
 template <typename T, typename Layout>
-HW_DEVICE void add_tree_scores(Scores<Layout::kWriters>& scores, Strip* panel, Strip* scratch) {
-  // With only one strip of scratch, the levels take G's two, and G waits in registers.
-  constexpr bool kEvicts = Layout::kWriters < 2;
+HW_DEVICE void add_tree_scores(Scores<Layout::kWriters>& scores, Strip* panel, Strip* scratch,
+                               bool key_rate) {
   Strip* const spare = panel + Layout::kSpare;
-  Strip* const level = kEvicts ? spare : scratch;
+  Strip* const level = Layout::kEvicts ? spare : scratch;
   Run g[kRuns];
-  const auto read_sums = [&] {
+  if constexpr (Layout::kEvicts) {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) g[run] = parked(spare, run * kRun);
-  };
-  if constexpr (kEvicts) read_sums();
+  }
 #pragma unroll 1
   for (int half = 1; half < kChunk; half *= 2) {
     __syncwarp();  // all have read what is overwritten
-    if constexpr (!kEvicts) read_sums();
+    if constexpr (Layout::kEvicts) {
       // Or the compiler keeps all levels' factors in registers at once.
 #pragma unroll
-    for (int t = 0; t < kChunk; ++t) {
-      float2& x = g[t / kRun][t % kRun];
-      x = {opaque(x.x), opaque(x.y)};
+      for (int t = 0; t < kChunk; ++t) {
+        float2& x = g[t / kRun][t % kRun];
+        x = {opaque(x.x), opaque(x.y)};
+      }
     }
     switch (half) {
       case 1:
-        apply_tree_factors<T, Layout, 1>(panel, g, level);
+        apply_tree_factors<T, Layout, 1>(panel, g, level, key_rate);
         break;
       case 2:
-        apply_tree_factors<T, Layout, 2>(panel, g, level);
+        apply_tree_factors<T, Layout, 2>(panel, g, level, key_rate);
         break;
       case 4:
-        apply_tree_factors<T, Layout, 4>(panel, g, level);
+        apply_tree_factors<T, Layout, 4>(panel, g, level, key_rate);
         break;
       default:
-        apply_tree_factors<T, Layout, 8>(panel, g, level);
+        apply_tree_factors<T, Layout, 8>(panel, g, level, key_rate);
     }
     __syncwarp();
 #pragma unroll
@@ -191,7 +219,7 @@ HW_DEVICE void add_tree_scores(Scores<Layout::kWriters>& scores, Strip* panel, S
     }
   }
   __syncwarp();
-  if constexpr (kEvicts) {
+  if constexpr (Layout::kEvicts) {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) park(g[run], spare, run * kRun);
     __syncwarp();
@@ -200,7 +228,7 @@ HW_DEVICE void add_tree_scores(Scores<Layout::kWriters>& scores, Strip* panel, S
 
 // Leaves the readers times 2^G and the writers times 2^(G[last] - G), and in the scratch the writers times
 // 2^-G.
-template <typename T, typename Layout, typename Precision>
+template <typename T, typename Layout, typename Precision, bool kKeyRate>
 HW_DEVICE void apply_decays(Strip* panel, Strip* scratch, float2 total) {
   constexpr int kWriters = Layout::kWriters;
   constexpr int kResults = Precision::kSplit ? Layout::kStrips : Layout::kLow;
@@ -212,9 +240,14 @@ HW_DEVICE void apply_decays(Strip* panel, Strip* scratch, float2 total) {
     Matrices raw[Layout::kOperands], results[Layout::kStrips], undone[kWriters];
 #pragma unroll
     for (int n = 0; n < Layout::kOperands; ++n) raw[n] = load_rows(panel[n], first);
+    __syncwarp();  // all have read what is overwritten
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const auto own = [&](int n) { return unpack<T>(raw[n].x[i]); };
+      const auto own = [&](int n) {
+        const float2 x = unpack<T>(raw[n].x[i]);
+        if (kKeyRate && n == kOperandA) return float2{-x.x, -x.y};
+        return kKeyRate && n == kOperandB ? x * unpack<T>(raw[kOperandA].x[i]) : x;
+      };
       const float2 from_start = power_of_two(g[i]);
       const float2 to_end = power_of_two(total - g[i]);
       results[kOperandA].x[i] = narrow_pair(own(kOperandA) * (Layout::kLag == 0 ? from_start : previous));
@@ -228,7 +261,6 @@ HW_DEVICE void apply_decays(Strip* panel, Strip* scratch, float2 total) {
         undone[w].x[i] = narrow_pair(decayed * undo_total);
       }
     }
-    __syncwarp();  // all have read what is overwritten
 #pragma unroll
     for (int n = 0; n < kResults; ++n) store_rows(results[n], panel[n], first);
 #pragma unroll
@@ -237,24 +269,26 @@ HW_DEVICE void apply_decays(Strip* panel, Strip* scratch, float2 total) {
   __syncwarp();
 }
 
-// With G parked, and `total` its last. The scratch has a strip for each writer.
-template <typename T, typename Layout>
-HW_DEVICE void prepare_panel(Strip* panel, Strip* scratch, Scores<Layout::kWriters>& scores, float2 total,
-                             bool delicate) {
+// With G parked, and `total` its last. It also sets the panel's decay over the whole chunk.
+template <typename Rule>
+HW_DEVICE void prepare_panel(Slot<Rule>& slot, int index, Scores<Rule::kWriters>& scores, float2 total,
+                             int length, bool split, bool key_rate = false) {
+  using T = typename Rule::Element;
+  using Layout = PanelLayout<Rule::kWriters>;
+  Strip* const panel = slot.panels[index];
+  Strip* const scratch = &slot.mixers[0].scratch;  // a strip for each writer
+  if (length < kChunk) total = stop_decay_at(panel + Layout::kSpare, length);
+  reinterpret_cast<float2&>(slot.factors.decay.at(index * kPanel + 2 * lane_id())) = power_of_two(total);
+
   const bool mild = __all_sync(kAllLanes, fminf(total.x, total.y) > kMildest);
-  if (!mild) add_tree_scores<T, Layout>(scores, panel, scratch);
-  delicate ? apply_decays<T, Layout, Fine>(panel, scratch, total)
-           : apply_decays<T, Layout, Coarse>(panel, scratch, total);
+  if (!mild) add_tree_scores<T, Layout>(scores, panel, scratch, key_rate);
+  const auto apply = [&]<bool kKeyRate>() {
+    split ? apply_decays<T, Layout, Fine, kKeyRate>(panel, scratch, total)
+          : apply_decays<T, Layout, Coarse, kKeyRate>(panel, scratch, total);
+  };
+  key_rate ? apply.template operator()<true>() : apply.template operator()<false>();
   if (mild) scores.add(panel, scratch);
   __syncwarp();  // all have read the scratch
 }
-
-// Over a whole chunk.
-template <int kPanels>
-struct ChannelDecay : ColumnVector<kPanels * kPanel> {
-  HW_DEVICE void set(int panel, float2 total) {
-    reinterpret_cast<float2&>(this->at(panel * kPanel + 2 * lane_id())) = power_of_two(total);
-  }
-};
 
 }  // namespace headwater::delta::cuda::chunked

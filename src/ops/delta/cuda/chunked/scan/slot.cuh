@@ -14,25 +14,34 @@ using WideStrip = Tile<float, kChunk, kPanel / 2>;
 // The rule's first kOperands strips arrive raw from the tensors, followed by the gate if each channel has
 // one.
 template <typename Rule>
-struct alignas(1024) Slot {
+struct Slot {
   Strip panels[Rule::kPanels][Rule::kStrips];  // 64 key channels each
   Strip values[Rule::kGroups];                 // one for each warpgroup, which also stages its results there
   Mixer mixers[Rule::kWriters];                // T - I above W; and for DPLR, Lak above Mqk
   typename Rule::Factors factors;              // whatever else its step needs
-  bool delicate;
+  bool split;
   Barrier loaded, ready, consumed;
 };
 
-// Tells the state's warps, and the gradient kernel.
+// If so, a split chunk has their remainders in the strips from kLow on.
 template <typename Rule>
-HW_DEVICE void mark_delicate(bool delicate, Slot<Rule>& slot, const ScanParams& params, const Job& job,
-                             int step) {
-  if (lane_id() != 0) return;
-  slot.delicate = delicate;
-  if (params.remainders.flags == nullptr || job.first_value != 0) return;
-  const int chunk = job.chunk_at(step);
-  params.remainders.present(job.first_block + chunk / kChunksPerBlock, job.head)[chunk % kChunksPerBlock] =
-      delicate;
+inline constexpr bool kRoundsWriters = Rule::kLow < Rule::kStrips;
+
+// Tells the state's warps whether the chunk gets split operands, and returns that. Tells the gradient kernel
+// whether it is delicate.
+template <typename Rule>
+HW_DEVICE bool choose_precision(const Likeness& likeness, Slot<Rule>& slot, const ScanParams& params,
+                                const Job& job, int step) {
+  const bool split = likeness.delicate || (kRoundsWriters<Rule> && likeness.narrow);
+  if (lane_id() == 0) {
+    slot.split = split;
+    if (params.remainders.flags != nullptr && job.first_value == 0) {
+      const int chunk = job.chunk_at(step);
+      params.remainders.present(job.first_block + chunk / kChunksPerBlock,
+                                job.head)[chunk % kChunksPerBlock] = likeness.delicate;
+    }
+  }
+  return split;
 }
 
 }  // namespace headwater::delta::cuda::chunked

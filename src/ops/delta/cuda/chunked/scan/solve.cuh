@@ -1,6 +1,7 @@
 // The triangular solve of one chunk, by one warp.
 #pragma once
 
+#include "cuda/lanes.cuh"
 #include "cuda/split.cuh"
 #include "cuda/warpgroup.cuh"
 
@@ -8,20 +9,27 @@ namespace headwater::delta::cuda::chunked {
 
 using namespace headwater::cuda;
 
-// A large L means that the chunk's tokens undo one another's writes, as alike keys do. Sums over the tokens
-// then cancel, and bf16 operands are too coarse. Such a chunk is called delicate, and gets split operands.
-//
-// The measure is the sum of L's squares. Random keys give about 120 beta^2 / K, and equal keys 120 beta^2. Up
-// to the threshold, bf16 is as accurate as with random keys.
-HW_DEVICE bool is_delicate(const Fragment& l) {
-  constexpr float kThreshold = 16.0F;
-  constexpr float kUnits = 1024.0F;  // the warp has one instruction for a sum in fixed point
-  float share = 0.0F;
+// Where bf16 operands are too coarse for a chunk. Both tests take L without decay, since the decay's own
+// gradient cancels even between two alike neighbours, and with its diagonal.
+struct Likeness {
+  // The tokens undo one another's writes, so sums over them cancel, in the scans and the gradient kernel. The
+  // measure is the sum of L's squares: about 120 beta^2 / K for random keys, and 120 beta^2 for equal ones.
+  bool delicate;
+  // The keys span few directions, whatever beta is. A rounded key writes a little into the others, where
+  // nothing erases it, so it matters to the scans alone.
+  bool narrow;
+
+  HW_DEVICE explicit Likeness(const Fragment& l) {
+    constexpr float kThreshold = 16.0F;  // with unit keys and beta 1, the two tests agree
+    float below = 0.0F;
 #pragma unroll
-  for (const float x : l.x) share += x * x;
-  return sum_over_warp(static_cast<int>(fminf(share, kThreshold) * kUnits)) >=
-         static_cast<int>(kThreshold * kUnits);
-}
+    for (const float x : below_diagonal(l).x) below += x * x;
+    const PerRow own = holds_diagonal() ? diagonal(l) : PerRow{};
+    below = sum_lanes(below);
+    delicate = below >= kThreshold;
+    narrow = below > sum_lanes(own.x[0] * own.x[0] + own.x[1] * own.x[1]);
+  }
+};
 
 // How the tokens of a chunk pass one kind of write on to each other: what a reads of it, above what q reads.
 union Mixer {
@@ -39,7 +47,7 @@ union Mixer {
 HW_DEVICE void solve(const Fragment& minus_l, const Fragment& m, bool with_remainders, Mixer& mixer) {
   using System = Mixer::System;
   System& system = mixer.system;
-  const unsigned lane = fresh_thread_id() % kWarpSize;
+  const unsigned lane = lane_id();
 #pragma unroll
   for (int i = 0; i < Fragment::kElements; i += 2) {
     const auto pair_at = [&](int first_row) -> float2& {

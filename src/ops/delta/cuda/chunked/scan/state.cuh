@@ -10,6 +10,12 @@
 
 namespace headwater::delta::cuda::chunked {
 
+// The gradient kernel rounds dO to bf16. In a delicate chunk the scan must work from the same numbers.
+template <typename T, typename Precision>
+HW_DEVICE Fragment as_seen_later(const Left& d_o) {
+  return Precision::kSplit ? widen(as_bf16<T>(d_o)) : widen<T>(d_o);
+}
+
 template <typename Rule, bool kVectorsOnly>
 class State {
  public:
@@ -20,7 +26,8 @@ class State {
         job_(job),
         group_(warp / kWarpgroupWarps),
         column_(warp % kWarpgroupWarps * kFragmentSize),
-        first_value_(job.first_value + warp * kFragmentSize) {}
+        first_value_(job.first_value + warp * kFragmentSize),
+        output_(find_output()) {}
 
   HW_DEVICE void read(const View& view) {
     for_each_element(view, [](float& x, const float& stored) { x = stored; });
@@ -90,22 +97,42 @@ class State {
   }
 
   HW_DEVICE void add_writes(const Split<Left>& values, const ChunkSlot& slot, int strip) {
-    add_writes(values.high, slot, strip);
-    add_writes(values.low, slot, strip);
+#pragma unroll
+    for (int p = 0; p < kPanels; ++p) {
+      multiply_by(s_ + p * kStripFragments, values.high, slot.panels[p][strip]);
+      multiply_by(s_ + p * kStripFragments, values.low, slot.panels[p][strip]);
+    }
   }
 
-  HW_DEVICE void emit_output(ChunkSlot& slot, const Fragment& output, int chunk) const {
-    if (params_.output) emit(slot, narrow<typename Rule::Element>(output), params_.output, chunk);
+  // Before the writes, or its products would queue behind theirs.
+  HW_DEVICE void stage_output(ChunkSlot& slot, const Fragment& output) const {
+    stage(slot, narrow<typename Rule::Element>(output));
+  }
+
+  HW_DEVICE void emit_output(ChunkSlot& slot, int chunk) const {
+    if constexpr (kVectorsOnly) {
+      const uint4 piece = slot.values[group_].data[output_.piece];
+      if (chunk * kChunk < output_.rows) {
+        *reinterpret_cast<uint4*>(output_.first + chunk * kChunk * params_.output.view.stride[1]) = piece;
+      }
+    } else if (params_.output) {
+      emit(slot, params_.output, chunk);
+    }
   }
 
   template <typename Precision>
   HW_DEVICE void emit_errors(ChunkSlot& slot, const Fragment& errors, int chunk) const {
-    if (params_.errors) emit(slot, narrow(errors), params_.errors, chunk);
+    if (params_.errors) {
+      stage(slot, narrow(errors));
+      emit(slot, params_.errors, chunk);
+    }
     if constexpr (Precision::kSplit) emit_remainder(slot, errors, narrow(errors), chunk);
   }
 
   HW_DEVICE void emit_remainder(ChunkSlot& slot, const Fragment& exact, const Left& high, int chunk) const {
-    if (params_.remainders.values) emit(slot, remainder(exact, high), params_.remainders.values, chunk);
+    if (!params_.remainders.values) return;
+    stage(slot, remainder(exact, high));
+    emit(slot, params_.remainders.values, chunk);
   }
 
  private:
@@ -132,10 +159,30 @@ class State {
   }
 
   // Through this warp's columns of the input, which it has read by now.
-  HW_DEVICE void emit(ChunkSlot& slot, const Left& result, const TokenView& to, int chunk) const {
+  HW_DEVICE void stage(ChunkSlot& slot, const Left& result) const {
     __syncwarp();
     store_transposed(result, slot.values[group_], 0, column_);
     __syncwarp();
+  }
+
+  // The lane's piece of each chunk's output. Finding it anew would make the step a tenth longer.
+  struct OutputPiece {
+    std::uint16_t* first;
+    int rows;  // from the lane's own on
+    int piece;
+  };
+
+  HW_DEVICE OutputPiece find_output() const {
+    const int row = lane_id() / 2, half = lane_id() % 2;
+    const auto own = window(params_.output, {job_.batch, job_.begin, job_.length}, job_.head)
+                         .known_vectors()
+                         .from_row(row)
+                         .from_column(first_value_ + 8 * half);
+    return {opaque(own.data), opaque(params_.output && own.columns > 0 ? own.rows : 0),
+            opaque(static_cast<int>(Strip::index(row, column_ / 8 + half)))};
+  }
+
+  HW_DEVICE void emit(ChunkSlot& slot, const TokenView& to, int chunk) const {
     const auto sequence = window(to, {job_.batch, job_.begin, job_.length}, job_.head);
     write_back(slot.values[group_], column_,
                (kVectorsOnly ? sequence.known_vectors() : sequence)
@@ -148,6 +195,7 @@ class State {
   const int group_;
   const int column_;
   const int first_value_;
+  const OutputPiece output_;
   Fragment s_[kFragments];
 };
 
