@@ -149,7 +149,7 @@ def test_alike_keys_under_other_decays(case, device):
     *as_ops(*(Case(dtype, beta="low", low_rank="kda") for dtype in (BF16, FP16))),
     *(Case(BF16, **KEY_RATE, beta=beta) for beta in ("low", "near-max")),
 )
-def test_alike_keys_write_nothing_into_the_other_directions(case, keys, device):
+def test_alike_keys_with_nothing_in_the_other_directions(case, keys, device):
     # What rounding puts there is never erased, so it grows with the length. An initial state would hide it.
     check(replace(case, keys=keys, decay="slow", tokens=1100, heads=1, initial_state=False), device)
 

@@ -52,7 +52,11 @@ struct GatedDelta {
     scales.set(raw, scalars.beta.floats()[0], params, job, step);
     if constexpr (kConverts) convert(slot);
 
-    const bool split = choose_precision(Likeness(scales.full_l(raw.kk)), slot, params, job, step);
+    // dg is a sum over all channels. If the keys erase every direction that the state has, it cancels at any
+    // beta.
+    Likeness likeness(scales.full_l(raw.kk));
+    likeness.delicate |= likeness.narrow;
+    const bool split = choose_precision(likeness, slot, params, job, step);
     const Fragment decay = decay_between_tokens(g);
     solve(scales.minus_l(raw.kk * decay), scales.m(raw.qk * decay), split, slot.mixers[0]);
 

@@ -97,7 +97,7 @@ class KeyedStep {
     state.add_reads(reads, slot, Rule::kToEnd);
     const Left d_o = state.load_input(slot);
     finish_products(reads);
-    if (kRoundsWriters<Rule> && split) {
+    if (kRoundsKeys && split) {
       state.add_reads(reads, slot, Rule::kLow);
       finish_products(reads);
     }
@@ -110,6 +110,7 @@ class KeyedStep {
 
  private:
   using T = typename Rule::Element;
+  static constexpr bool kRoundsKeys = Rule::kLow < Rule::kStrips;  // and so has their remainders
 
   template <typename Precision, typename AnyState>
   static HW_DEVICE void write_forward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment errors,
@@ -125,7 +126,7 @@ class KeyedStep {
 
     state.begin_writes();
     state.add_writes(update, slot, Rule::kToEnd);
-    if constexpr (Precision::kSplit && kRoundsWriters<Rule>) state.add_writes(update.high, slot, Rule::kLow);
+    if constexpr (Precision::kSplit && kRoundsKeys) state.add_writes(update.high, slot, Rule::kLow);
     commit_products();
     state.emit_output(slot, chunk);
     state.template emit_errors<Precision>(slot, errors, chunk);

@@ -23,16 +23,12 @@ struct Slot {
   Barrier loaded, ready, consumed;
 };
 
-// If so, a split chunk has their remainders in the strips from kLow on.
-template <typename Rule>
-inline constexpr bool kRoundsWriters = Rule::kLow < Rule::kStrips;
-
 // Tells the state's warps whether the chunk gets split operands, and returns that. Tells the gradient kernel
 // whether it is delicate.
 template <typename Rule>
 HW_DEVICE bool choose_precision(const Likeness& likeness, Slot<Rule>& slot, const ScanParams& params,
                                 const Job& job, int step) {
-  const bool split = likeness.delicate || (kRoundsWriters<Rule> && likeness.narrow);
+  const bool split = likeness.delicate || likeness.narrow;
   if (lane_id() == 0) {
     slot.split = split;
     if (params.remainders.flags != nullptr && job.first_value == 0) {

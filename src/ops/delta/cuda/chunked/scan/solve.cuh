@@ -16,7 +16,7 @@ struct Likeness {
   // measure is the sum of L's squares: about 120 beta^2 / K for random keys, and 120 beta^2 for equal ones.
   bool delicate;
   // The keys span few directions, whatever beta is. A rounded key writes a little into the others, where
-  // nothing erases it, so it matters to the scans alone.
+  // nothing erases it, so the scans need split operands.
   bool narrow;
 
   HW_DEVICE explicit Likeness(const Fragment& l) {
