@@ -56,7 +56,7 @@ struct TokenScales {
   }
 };
 
-// What rounding to bf16 took from a scan's errors or their gradient. Only delicate chunks have it (see
+// What rounding to bf16 took from a scan's errors or their gradient. Only split chunks have it (see
 // scan/solve.cuh).
 struct Remainders {
   TokenView values;
@@ -83,7 +83,7 @@ struct ScanParams {
   TokenView input, output;
   View first_state, last_state;  // in the order of the scan
   Checkpoints checkpoints;       // the state with which the scan enters each block
-  TokenView errors;              // E or U; in reverse their gradient, unless that is the output
+  TokenView errors;              // E; in reverse their gradient, unless that is the output
   TokenScales scales;            // in reverse, for rules with a key
   Remainders remainders;         // of the errors, or of their gradient
 

@@ -18,7 +18,7 @@ namespace headwater::delta::cuda::chunked {
 template <typename Rule>
 class DplrStep {
  public:
-  //   R = Ah S + Lak V      U = T R      O = scale Qh S + W R + Mqk V      S' = decay S + Bw^T U + Kw^T V
+  //   R = Ah S + Lak V      E = T R      O = scale Qh S + W R + Mqk V      S' = decay S + Bw^T E + Kw^T V
   template <typename AnyState>
   static HW_DEVICE void forward(AnyState& state, Slot<Rule>& slot, int chunk) {
     const bool split = slot.split;
@@ -34,8 +34,8 @@ class DplrStep {
           : write_forward<Coarse>(state, slot, chunk, reads[0], o, v);
   }
 
-  //   Y = T^T Bw dS' + W^T dO      dV = Kw dS' + Mqk^T dO + Lak^T Y
-  //   dS = decay dS' + scale Qh^T dO + Ah^T Y
+  //   dE = T^T Bw dS' + W^T dO      dV = Kw dS' + Mqk^T dO + Lak^T dE
+  //   dS = decay dS' + scale Qh^T dO + Ah^T dE
   template <typename AnyState>
   static HW_DEVICE void backward(AnyState& state, Slot<Rule>& slot, int chunk) {
     const bool split = slot.split;
@@ -57,14 +57,14 @@ class DplrStep {
   using T = typename Rule::Element;
 
   template <typename Precision, typename AnyState>
-  static HW_DEVICE void write_forward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment u, Fragment o,
-                                      const Left& v) {
-    const auto residual = Precision::round(u);
+  static HW_DEVICE void write_forward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment errors,
+                                      Fragment o, const Left& v) {
+    const auto residual = Precision::round(errors);
     const auto& solved = Precision::part(slot.mixers[0].matrices);
-    multiply(u, residual, load<Right>(solved));
+    multiply(errors, residual, load<Right>(solved));
     multiply(o, residual, load<Right>(solved, kChunk));
     multiply(o, v, load<Right>(Precision::part(slot.mixers[1].matrices), kChunk));
-    const auto update = Precision::round(u);
+    const auto update = Precision::round(errors);
     state.stage_output(slot, o);
 
     state.begin_writes();
@@ -76,19 +76,19 @@ class DplrStep {
     }
     commit_products();
     state.emit_output(slot, chunk);
-    state.template emit_errors<Precision>(slot, u, chunk);
+    state.template emit_errors<Precision>(slot, errors, chunk);
     state.finish_writes();
   }
 
   template <typename Precision, typename AnyState>
-  static HW_DEVICE void write_backward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment y, Fragment dv,
-                                       const Left& d_o) {
+  static HW_DEVICE void write_backward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment d_errors,
+                                       Fragment dv, const Left& d_o) {
     const auto& solved = Precision::part(slot.mixers[0].matrices);
-    multiply(y, Precision::round(y), load_transposed<Right>(solved));
-    multiply(y, as_bf16<T>(d_o), load_transposed<Right>(solved, kChunk));
+    multiply(d_errors, Precision::round(d_errors), load_transposed<Right>(solved));
+    multiply(d_errors, as_bf16<T>(d_o), load_transposed<Right>(solved, kChunk));
     multiply(dv, as_bf16<T>(d_o), load_transposed<Right>(Precision::part(slot.mixers[1].matrices), kChunk));
     const auto d_output = Precision::round(as_seen_later<T, Precision>(d_o) * state.scale());
-    const auto d_read = Precision::round(y);
+    const auto d_read = Precision::round(d_errors);
     multiply(dv, d_read, load_transposed<Right>(slot.mixers[1].matrices));
     state.stage_output(slot, dv);
 
@@ -97,7 +97,7 @@ class DplrStep {
     state.add_writes(d_read, slot, kOperandA);
     commit_products();
     state.emit_output(slot, chunk);
-    state.template emit_errors<Precision>(slot, y, chunk);
+    state.template emit_errors<Precision>(slot, d_errors, chunk);
     state.finish_writes();
   }
 };

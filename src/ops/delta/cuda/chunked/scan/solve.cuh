@@ -9,8 +9,8 @@ namespace headwater::delta::cuda::chunked {
 
 using namespace headwater::cuda;
 
-// Where bf16 operands are too coarse for a chunk. Both tests take L without decay, since the decay's own
-// gradient cancels even between two alike neighbours, and with its diagonal.
+// Where bf16 operands are too coarse for a chunk. The tests take L with its diagonal and without decay: the
+// decay's own gradient cancels even between two alike neighbours.
 struct Likeness {
   // The tokens undo one another's writes, so sums over them cancel, in the scans and the gradient kernel. The
   // measure is the sum of L's squares: about 120 beta^2 / K for random keys, and 120 beta^2 for equal ones.
