@@ -151,7 +151,9 @@ def test_alike_keys_under_other_decays(case, device):
 )
 def test_alike_keys_with_nothing_in_the_other_directions(case, keys, device):
     # What rounding puts there is never erased, so it grows with the length. An initial state would hide it.
-    check(replace(case, keys=keys, decay="slow", tokens=1100, heads=1, initial_state=False), device)
+    case = replace(case, keys=keys, decay="slow", tokens=1100, heads=1, initial_state=False)
+    # With one key and one decay, dg is beyond what bf16 states resolve: see "Limits of 16 bits" in delta.md.
+    check(replace(case, backward=(case.op, keys) != ("gated_delta", "identical")), device)
 
 
 @pytest.mark.parametrize("beta", ["high", "near-max"])
