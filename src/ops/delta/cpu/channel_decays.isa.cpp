@@ -33,7 +33,6 @@ void decay_from_start(const Chunk chunk, int keys) {
 // Finds kChunk columns of M and L and as many rows of W, from `offset` on. At turn i, row j of `writers`
 // holds w_j e(j, i].
 void pair_tokens(const Chunk chunk, int keys, int lag, int offset) {
-  constexpr int kGroup = 4;  // keys that share the loads of token i
   const Matrix writers = chunk.writers.from(offset);
   const Matrix pairs = chunk.pairs.from(0, offset);
   clear(writers, kChunk, keys);
@@ -41,25 +40,8 @@ void pair_tokens(const Chunk chunk, int keys, int lag, int offset) {
     // At DPLR's last turn no probe is left. The first stands in, and fills a row of L that is never read.
     const int probe = (i + lag) % kChunk;
     copy(chunk.keys.b.from(offset + i), writers.from(i), 1, keys);
-    for (int first = 0; first <= i; first += kGroup) {
-      Vec dots[2 * kGroup] = {};
-      for (int col = 0; col < keys; col += kLanes) {
-        const Vec q = load(chunk.keys.q[i] + col);
-        const Vec a = load(chunk.keys.a[probe] + col);
-        const Vec next_decay = i + 1 < kChunk ? load(chunk.decay[i + 1] + col) : splat(1.0F);
-        HW_UNROLL
-        for (int j = 0; j < kGroup; ++j) {
-          const Vec key = load(writers[first + j] + col);
-          dots[j] = fma(q, key, dots[j]);
-          dots[kGroup + j] = fma(a, key, dots[kGroup + j]);
-          store(writers[first + j] + col, key * next_decay);
-        }
-      }
-      float sums[2 * kGroup];
-      store_sums<2 * kGroup>(sums, dots);
-      __builtin_memcpy(pairs[i] + first, sums, sizeof sums / 2);
-      __builtin_memcpy(pairs[kChunk + probe] + first, sums + kGroup, sizeof sums / 2);
-    }
+    multiply_keys(chunk.keys.q[i], chunk.keys.a[probe], writers, i + 1, keys, pairs[i], pairs[kChunk + probe],
+                  i + 1 < kChunk ? chunk.decay[i + 1] : nullptr);
   }
 }
 

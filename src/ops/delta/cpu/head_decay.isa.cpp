@@ -69,26 +69,10 @@ void find_dg(const Head& head, const Chunk& chunk, const BackwardScratch& scratc
 }  // namespace
 
 void find_gram(const Head& head, const Chunk& chunk) {
-  constexpr int kGroup = 4;  // keys that share the loads of token i
   const KeyRows keys = chunk.keys;
   for (int i = 0; i < kChunk; ++i) {
-    for (int first = 0; first <= i; first += kGroup) {
-      Vec dots[2 * kGroup] = {};
-      for (int col = 0; col < head.keys; col += kLanes) {
-        const Vec q = load(keys.q[i] + col);
-        const Vec k = load(keys.k[i] + col);
-        HW_UNROLL
-        for (int j = 0; j < kGroup; ++j) {
-          const Vec key = load(keys.k[first + j] + col);
-          dots[j] = fma(q, key, dots[j]);
-          dots[kGroup + j] = fma(k, key, dots[kGroup + j]);
-        }
-      }
-      float sums[2 * kGroup];
-      store_sums<2 * kGroup>(sums, dots);
-      __builtin_memcpy(chunk.gram[i] + first, sums, sizeof sums / 2);
-      __builtin_memcpy(chunk.gram[kChunk + i] + first, sums + kGroup, sizeof sums / 2);
-    }
+    multiply_keys(keys.q[i], keys.k[i], keys.k, i + 1, head.keys, chunk.gram[i], chunk.gram[kChunk + i],
+                  nullptr);
   }
 }
 
