@@ -1,18 +1,15 @@
 """FLA's calls of the gated delta rule."""
 
-import torch
 from torch import Tensor
 
 from headwater import Gate, gated_delta, kda, kda_gate
 from headwater.compat.fla._arguments import (
-    as_dtype,
     flat,
     fused_options,
-    one_dtype,
     require_hints,
     require_one_device,
 )
-from headwater.compat.fla._chunked import run_chunked
+from headwater.compat.fla._run import run_chunked, run_recurrent
 
 
 def chunk_gated_delta_rule(
@@ -120,21 +117,15 @@ def fused_recurrent_gated_delta_rule(
         decay = gk if g is None else gk + _log_decay(g[..., None], options.pop("gate"))
     else:
         decay = v.new_zeros(v.shape[:3]) if g is None else g
-    dtype = v.dtype
-    q, k, v = one_dtype(q, k, v)
-    o, state = (gated_delta if gk is None else kda)(
-        q,
-        k,
-        v,
-        decay,
-        v.new_ones(v.shape[:3]) if beta is None else beta,
+    return run_recurrent(
+        gated_delta if gk is None else kda,
+        (q, k, v, decay, v.new_ones(v.shape[:3]) if beta is None else beta),
+        initial_state,
         scale=scale,
-        initial_state=as_dtype(initial_state, torch.float32),
         output_final_state=output_final_state,
         cu_seqlens=cu_seqlens,
         **options,
     )
-    return as_dtype(o, dtype), state
 
 
 def _log_decay(g: Tensor, gate: Gate | None) -> Tensor:

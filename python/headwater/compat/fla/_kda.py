@@ -5,14 +5,12 @@ from torch import Tensor
 
 from headwater import Gate, kda, kda_gate, kda_gate_cumsum
 from headwater.compat.fla._arguments import (
-    as_dtype,
     flat,
     fused_options,
-    one_dtype,
     require_hints,
     require_one_device,
 )
-from headwater.compat.fla._chunked import run_chunked
+from headwater.compat.fla._run import run_chunked, run_recurrent
 
 
 def chunk_kda(
@@ -110,21 +108,15 @@ def fused_recurrent_kda(
         use_beta_sigmoid_in_kernel,
         allow_neg_eigval,
     )
-    dtype = v.dtype
-    q, k, v = one_dtype(q, k, v)
-    o, state = kda(
-        q,
-        k,
-        v,
-        g,
-        beta,
+    return run_recurrent(
+        kda,
+        (q, k, v, g, beta),
+        initial_state,
         scale=scale,
-        initial_state=as_dtype(initial_state, torch.float32),
         output_final_state=output_final_state,
         cu_seqlens=cu_seqlens,
         **options,
     )
-    return as_dtype(o, dtype), state
 
 
 def fused_kda_gate(

@@ -1,4 +1,4 @@
-"""What FLA's chunked calls of KDA and the gated delta rule share."""
+"""What FLA's calls of KDA and the gated delta rule share."""
 
 import itertools
 from collections.abc import Callable
@@ -10,6 +10,17 @@ from torch import Tensor
 from headwater.compat.fla._arguments import as_dtype, one_dtype
 
 Op = Callable[..., tuple[Tensor, Tensor | None]]
+
+
+def run_recurrent(
+    op: Op, inputs: tuple[Tensor, ...], initial_state: Tensor | None, **options: Any
+) -> tuple[Tensor | None, ...]:
+    """Returns ``o``, in v's dtype, and the final state."""
+    q, k, v, g, beta = inputs
+    o, state = op(
+        *one_dtype(q, k, v), g, beta, initial_state=as_dtype(initial_state, torch.float32), **options
+    )
+    return as_dtype(o, v.dtype), state
 
 
 def run_chunked(
