@@ -4,6 +4,7 @@
 
 #include "core/device.h"
 #include "headwater/runtime.h"
+#include "ops/attention/params.h"
 #include "ops/delta/params.h"
 #include "ops/gate/params.h"
 
@@ -21,6 +22,17 @@ bool built_with_cuda() { return false; }
 
 // NOLINTBEGIN(readability-named-parameter)
 void cuda::copy_to_host(void*, const void*, std::size_t, Device, const Execution&) { absent(); }
+
+namespace attention::cuda {
+std::size_t forward_workspace_bytes(const Problem&) { absent(); }
+std::size_t backward_workspace_bytes(const Problem&) { absent(); }
+void append(const Problem&, const Append&, const Execution&) { absent(); }
+void forward(const Problem&, const Forward&, const Execution&) { absent(); }
+void probabilities(const Problem&, const Probabilities&, const Execution&) { absent(); }
+void backward(const Problem&, const Backward&, const Execution&) { absent(); }
+void merge(const Merge&, const Forward&, const Execution&) { absent(); }
+void merge_backward(const Merge&, const MergeBackward&, const Execution&) { absent(); }
+}  // namespace attention::cuda
 
 namespace delta::cuda {
 std::size_t saved_bytes(const Problem&) { absent(); }

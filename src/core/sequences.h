@@ -58,12 +58,8 @@ struct Sequences {
   }
 
  private:
-  // Offset i, clamped, so that bad offsets on a GPU give wrong results but no stray access.
   HW_HOST_DEVICE std::int64_t boundary(std::int64_t i) const {
-    const std::int64_t raw = cu_seqlens.dtype == DType::kInt32 ? *cu_seqlens.at<const std::int32_t>(i, 0, 0)
-                                                               : *cu_seqlens.at<const std::int64_t>(i, 0, 0);
-    if (raw < 0) return 0;
-    return raw < tokens ? raw : tokens;
+    return load_index(cu_seqlens, cu_seqlens.offset(i, 0, 0), tokens);
   }
 
   HW_HOST_DEVICE Span between(std::int64_t first, std::int64_t last) const {

@@ -1,4 +1,4 @@
-// Sums across the lanes of a warp. The order is fixed, and every lane gets the same bits.
+// Sums and maxima across the lanes of a warp. The order is fixed, and every lane gets the same bits.
 #pragma once
 
 #include "cuda/scalar.cuh"
@@ -11,6 +11,15 @@ HW_DEVICE float sum_lanes(float x, int step = 1) {
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2)
     x += __shfl_xor_sync(kAllLanes, x, distance * step);
+  return x;
+}
+
+// Over each group of kLanes neighbouring lanes. It passes over a NaN.
+template <int kLanes = kWarpSize>
+HW_DEVICE float max_lanes(float x) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
   return x;
 }
 

@@ -96,6 +96,15 @@ HW_DEVICE void copy_async(uint4* to, const void* from, bool valid) {
                : "memory");
 }
 
+// Closes a group of this thread's copies.
+HW_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most the last kPending groups are unfinished.
+template <int kPending>
+HW_DEVICE void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Waits for this thread's copies. Other threads see them after a barrier.
 HW_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

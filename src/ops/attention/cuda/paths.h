@@ -1,0 +1,65 @@
+// The algorithms that dispatch.cpp chooses among. All run on the current device.
+//
+// They write the rows that belong to a sequence, empty ones included; clear_gaps writes the rest.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+
+#include "ops/attention/params.h"
+
+namespace headwater::attention::cuda {
+
+// Where a forward kernel writes. With one split that is the call's own results, and lse may be absent. With
+// more it is fp32 parts with contiguous, aligned rows, for merge(); an unused part needs only its lse of
+// -inf.
+struct Partials {
+  int splits = 1;
+  Parts o, lse;
+};
+
+// A result [batch, time, heads, dim] of one side, and what its unused rows hold.
+struct Gaps {
+  View view;  // may be absent
+  int heads = 0;
+  int dim = 0;
+  float value = 0.0F;
+};
+
+// Launches nothing unless the side may have gaps.
+void clear_gaps(const Side& side, const Gaps& first, const Gaps& second, cudaStream_t stream);
+
+// Reads no part of a row that belongs to none of the sequences, and gives it zeros and an lse of -inf.
+void merge_splits(const Problem& problem, const Partials& partials, const Forward& results,
+                  cudaStream_t stream);
+
+// TMA and wgmma. Whether it accepts a call depends on addresses and strides too.
+namespace hopper {
+bool supports(const Problem& problem);
+bool accepts(const Problem& problem, const Forward& results);
+bool accepts(const Problem& problem, const Backward& gradients);
+int choose_splits(const Problem& problem);
+std::size_t forward_workspace_bytes();
+std::size_t backward_workspace_bytes(const Problem& problem);
+void forward(const Problem& problem, const Partials& results, const Execution& execution);
+void backward(const Problem& problem, const Backward& gradients, const Execution& execution);
+}  // namespace hopper
+
+// cp.async and mma.sync, for every call.
+namespace portable {
+int choose_splits(const Problem& problem);
+std::size_t backward_workspace_bytes(const Problem& problem);
+void forward(const Problem& problem, const Partials& results, cudaStream_t stream);
+void backward(const Problem& problem, const Backward& gradients, const Execution& execution);
+}  // namespace portable
+
+// A few queries over many keys, on any GPU. It splits and merges by itself, and writes the gaps too.
+namespace decode {
+bool suits(const Problem& problem);  // by shapes alone
+bool accepts(const Problem& problem);
+std::size_t workspace_bytes(const Problem& problem);
+void forward(const Problem& problem, const Forward& results, const Execution& execution);
+}  // namespace decode
+
+}  // namespace headwater::attention::cuda
