@@ -3,14 +3,17 @@
 from headwater import reference, runtime
 from headwater._delta import dplr, gated_delta, kda, rwkv7
 from headwater._gate import kda_gate, kda_gate_cumsum
-from headwater._options import BetaActivation, Gate, LowRank, StateLayout
+from headwater._options import BetaActivation, Dropout, Gate, KVCache, LowRank, Rotary, StateLayout
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BetaActivation",
+    "Dropout",
     "Gate",
+    "KVCache",
     "LowRank",
+    "Rotary",
     "StateLayout",
     "dplr",
     "gated_delta",

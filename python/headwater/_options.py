@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 StateLayout = Literal["kv", "vk"]
 BetaActivation = Literal["sigmoid", "double_sigmoid"]
 LowRank = Literal["ab", "key_rate"]
+Window = tuple[int | None, int | None]
 
 # In the order of the C++ enumerators.
 STATE_LAYOUTS = ("kv", "vk")
@@ -32,6 +34,63 @@ class Gate:
     A_log: Tensor | None = None
     dt_bias: Tensor | None = None
     lower_bound: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Dropout:
+    """Dropout with a mask of the caller's choice: :func:`headwater.reference.dropout_mask` defines it.
+
+    Attributes:
+        p: the probability of dropping a weight, in [0, 1). It is rounded to a multiple of 2 ** -16 below 1.
+        state: int64 ``[2]``, on the tensors' device: a seed and an offset. It is not advanced.
+    """
+
+    p: float
+    state: Tensor
+
+
+def draw_dropout_state(device: torch.device) -> Tensor:
+    """Drawn by a PyTorch op, so it follows manual_seed, checkpointing and the replays of a CUDA graph."""
+    return torch.randint(2**63 - 1, (2,), device=device)
+
+
+@dataclass(frozen=True, eq=False)
+class KVCache:
+    """Keys and values from earlier calls. A call writes its new ones to ``k`` and ``v``, and nothing else.
+
+    Attributes:
+        k: ``[rows, capacity, HK, K]``, or ``[pages, page size, HK, K]`` with a page table.
+        v: likewise, with V channels.
+        lengths: ``[N]``: the position of each sequence's first new token. The caller advances it.
+        page_table: ``[rows, pages in a row]``.
+        rows: ``[N]``: each sequence's row of the cache, or of its page table; by default its own number.
+        starts: ``[N]``: the position of each sequence's first key; by default 0.
+    """
+
+    k: Tensor
+    v: Tensor
+    lengths: Tensor
+    page_table: Tensor | None = None
+    rows: Tensor | None = None
+    starts: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Rotates the first R channels of the queries and the new keys, and rounds them to their dtype.
+
+    Token ``i`` of sequence ``n`` has the position ``cache.lengths[n] + i``.
+
+    Attributes:
+        cos, sin: ``[positions, R / 2]``.
+        interleaved: pair channel 2c with 2c + 1, rather than c with c + R / 2.
+        advance_queries: if false, all of a sequence's queries have the position of its first.
+    """
+
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool = False
+    advance_queries: bool = True
 
 
 def choose(op: str, name: str, value: object, choices: Sequence[object]) -> int:

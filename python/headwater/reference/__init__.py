@@ -1,11 +1,23 @@
-"""Each op's plain, token-by-token definition in PyTorch.
+"""Each op's plain definition in PyTorch.
 
 These have the signatures of the fast ops, run on any device and are differentiable. They compute in
 float64 when given float64, and in float32 otherwise. They are documentation and the tests' oracle:
 they check no arguments, they are slow, and the library never falls back to them.
 """
 
+from headwater.reference._attention import attention, merge_attention
 from headwater.reference._delta import dplr, gated_delta, kda, rwkv7
+from headwater.reference._dropout import dropout_mask
 from headwater.reference._gate import kda_gate, kda_gate_cumsum
 
-__all__ = ["dplr", "gated_delta", "kda", "kda_gate", "kda_gate_cumsum", "rwkv7"]
+__all__ = [
+    "attention",
+    "dplr",
+    "dropout_mask",
+    "gated_delta",
+    "kda",
+    "kda_gate",
+    "kda_gate_cumsum",
+    "merge_attention",
+    "rwkv7",
+]
