@@ -77,6 +77,21 @@ void allow_shared_bytes(const void* kernel, const Launch& launch) {
   granted = launch.shared_bytes;
 }
 
+// Code that the driver compiles from Ampere's PTX lacks the wait, however new the GPU.
+bool can_overlap(const void* kernel, const Launch& launch) {
+  static std::mutex mutex;
+  static std::map<std::pair<const void*, int>, int> ptx_versions;
+
+  const std::scoped_lock lock(mutex);
+  int& version = ptx_versions[{kernel, current_device()}];
+  if (version == 0) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), launch.name);
+    version = attributes.ptxVersion;
+  }
+  return version >= 10 * kHopperMajorVersion;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* what) {
@@ -111,9 +126,15 @@ void launch_untyped(const void* kernel, const Launch& launch, void** arguments) 
                                 " thread blocks, but a grid holds fewer than 2^31; split the call");
   }
   if (launch.shared_bytes > 0) allow_shared_bytes(kernel, launch);
-  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(launch.blocks)), dim3(launch.threads), arguments,
-                         launch.shared_bytes, launch.stream),
-        launch.name);
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(launch.blocks)),
+                                  .blockDim = dim3(launch.threads),
+                                  .dynamicSmemBytes = launch.shared_bytes,
+                                  .stream = launch.stream,
+                                  .attrs = &overlap,
+                                  .numAttrs = launch.overlaps && can_overlap(kernel, launch) ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), launch.name);
 }
 
 }  // namespace headwater::cuda

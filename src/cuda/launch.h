@@ -44,6 +44,9 @@ struct Launch {
   int threads = 0;
   std::size_t shared_bytes = 0;
   cudaStream_t stream = nullptr;
+  // It may start before the previous kernel ends, which hides the launch. Every thread must then call
+  // wait_for_previous_kernel() before it touches global memory or ends.
+  bool overlaps = false;
 };
 
 inline cudaStream_t stream_of(const Execution& execution) {
