@@ -11,30 +11,41 @@ namespace {
 constexpr int kThreads = 256;
 constexpr std::int64_t kMostBlocks = 512;  // one wave, since there is usually nothing to do
 
-// Only the device knows how many rows there are, so a fixed grid strides over them, a block to a row.
-__global__ void __launch_bounds__(kThreads)
-    zero_rows(const Sequences sequences, const __grid_constant__ PaddedResults results) {
-  const Span covered = sequences.covered();
-
-  for (std::int64_t i = blockIdx.x; i < sequences.tokens - covered.length; i += gridDim.x) {
-    const std::int64_t token = i < covered.begin ? i : i + covered.length;
+HW_DEVICE void fill_row(const PaddedResults& results, std::int64_t batch, std::int64_t token) {
 #pragma unroll 1
-    for (const auto& [view, heads, dim] : results.list) {
-      if (heads == 0) break;
-      const auto elements = static_cast<unsigned>(heads * dim);
-      for (unsigned element = threadIdx.x; element < elements; element += kThreads) {
-        store_float(view, view.offset(0, token, element / dim, element % dim), 0.0F);
-      }
+  for (const auto& [view, heads, dim, value] : results.list) {
+    const auto elements = static_cast<unsigned>(view ? heads * dim : 0);
+    for (unsigned element = threadIdx.x; element < elements; element += kThreads) {
+      store_float(view, view.offset(batch, token, element / dim, element % dim), value);
+    }
+  }
+}
+
+// Only the device knows which rows are padding, so the rows are dealt to a fixed grid. Every warp of a block
+// tests the same 32, which spares a barrier, and the block fills those that it finds.
+__global__ void __launch_bounds__(kThreads)
+    fill_rows(const Sequences sequences, const View used, const __grid_constant__ PaddedResults results) {
+  const std::int64_t tokens = sequences.tokens;
+  const std::int64_t rows = sequences.batch * tokens;
+  const std::int64_t step = gridDim.x;
+
+  for (std::int64_t first = blockIdx.x; first < rows; first += kWarpSize * step) {
+    const std::int64_t own = first + lane_id() * step;
+    const bool padding = own < rows && is_padding(sequences, used, own / tokens, own % tokens);
+    for (unsigned found = __ballot_sync(kAllLanes, padding); found != 0; found &= found - 1) {
+      const std::int64_t row = first + (__ffs(static_cast<int>(found)) - 1) * step;
+      fill_row(results, row / tokens, row % tokens);
     }
   }
 }
 
 }  // namespace
 
-void zero_padding(const Sequences& sequences, const PaddedResults& results, cudaStream_t stream) {
-  if (!sequences.packed()) return;
-  launch(zero_rows, {"zeroing the padding", std::min(sequences.tokens, kMostBlocks), kThreads, 0, stream},
-         sequences, results);
+void fill_padding(const Sequences& sequences, const View& used, const PaddedResults& results,
+                  cudaStream_t stream) {
+  if (!sequences.packed() && !used) return;
+  const std::int64_t blocks = std::min(sequences.batch * sequences.tokens, kMostBlocks);
+  launch(fill_rows, {"filling the padding", blocks, kThreads, 0, stream}, sequences, used, results);
 }
 
 }  // namespace headwater::cuda
