@@ -4,21 +4,24 @@
 
 namespace headwater::cpu {
 
+void clear_rows(const Span& tokens, const View& result, int heads, std::int64_t dim) {
+  const std::size_t element_bytes = size_of(result.dtype);
+  const std::int64_t run = result.stride[3] == 1 ? dim : 1;
+  for (std::int64_t token = tokens.begin; token < tokens.begin + tokens.length; ++token) {
+    const Slice rows = head_rows(result, tokens.batch, token, 0, heads, 1);
+    for (int head = 0; head < heads; ++head) {
+      for (std::int64_t col = 0; col < dim; col += run)
+        std::memset(rows.at(head, col), 0, run * element_bytes);
+    }
+  }
+}
+
 void clear_unused_rows(const Sequences& sequences, const View& result, int heads, int dim) {
   if (!sequences.packed()) return;
-  const std::size_t element_bytes = size_of(result.dtype);
-  const auto clear_tokens = [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t token = begin; token < end; ++token) {
-      for (int head = 0; head < heads; ++head) {
-        const Slice row = token_rows(result, {0, token, 1}, head, dim);
-        const int run = row.col_stride == 1 ? dim : 1;
-        for (int col = 0; col < dim; col += run) std::memset(row.at(0, col), 0, run * element_bytes);
-      }
-    }
-  };
   const Span covered = sequences.covered();
-  clear_tokens(0, covered.begin);
-  clear_tokens(covered.begin + covered.length, sequences.tokens);
+  const std::int64_t end = covered.begin + covered.length;
+  clear_rows({0, 0, covered.begin}, result, heads, dim);
+  clear_rows({0, end, sequences.tokens - end}, result, heads, dim);
 }
 
 }  // namespace headwater::cpu

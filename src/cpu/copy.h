@@ -21,7 +21,10 @@ HW_DECLARE_FOR_EACH_ISA(
 
     void transpose(Matrix from, Matrix to, int rows, int cols);)
 
-// Zeros the rows of a [batch, time, head, dim] result that lie outside all packed sequences.
+// Zeros some tokens of a [batch, time, head, dim] result.
+void clear_rows(const Span& tokens, const View& result, int heads, std::int64_t dim);
+
+// Likewise, those that lie outside all packed sequences.
 void clear_unused_rows(const Sequences& sequences, const View& result, int heads, int dim);
 
 }  // namespace headwater::cpu

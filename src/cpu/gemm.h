@@ -31,17 +31,17 @@ HW_INLINE int lines_per_tile(int depth) { return kTileRows * kTileCols / 16 * (d
 // The part of a square matrix that counts.
 enum class Triangle : std::uint8_t { kLower, kStrictlyLower, kUpper, kStrictlyUpper };
 
-// kTileRows rows and kVectors vectors of a sum of products, from (row, col) on.
-template <int kVectors>
+// kRows rows and kVectors vectors of a sum of products, from (row, col) on.
+template <int kVectors, int kRows = kTileRows>
 struct Tile {
   int row, col;
-  Vec sums[kTileRows][kVectors] = {};
+  Vec sums[kRows][kVectors] = {};
 
   // Adds A B, over the rows of B from `begin` up to `end`.
   template <typename Left>
   HW_INLINE void add(Left a, Matrix b, int begin, int end) {
 #pragma GCC unroll 4
-    for (int step = begin; step < end; ++step) add_step(a, b, step, 0, kTileRows);
+    for (int step = begin; step < end; ++step) add_step(a, b, step, 0, kRows);
   }
 
   // Adds A B for a triangular A of `size` rows. The rest of A is not read.
@@ -49,10 +49,10 @@ struct Tile {
   HW_INLINE void add(Left a, Matrix b, int size) {
     constexpr bool kLower = kTriangle == Triangle::kLower || kTriangle == Triangle::kStrictlyLower;
     constexpr int kGap = kTriangle == Triangle::kLower || kTriangle == Triangle::kUpper ? 0 : 1;
-    add(a, b, kLower ? 0 : row + kTileRows, kLower ? row : size);
+    add(a, b, kLower ? 0 : row + kRows, kLower ? row : size);
     HW_UNROLL
-    for (int i = 0; i < kTileRows; ++i) {
-      add_step(a, b, row + i, kLower ? i + kGap : 0, kLower ? kTileRows : i + 1 - kGap);
+    for (int i = 0; i < kRows; ++i) {
+      add_step(a, b, row + i, kLower ? i + kGap : 0, kLower ? kRows : i + 1 - kGap);
     }
   }
 
@@ -81,17 +81,17 @@ struct Tile {
   HW_INLINE void solve(Left a, Matrix x, int size, Function f) {
     constexpr bool kLower = kTriangle == Triangle::kStrictlyLower;
     static_assert(kLower || kTriangle == Triangle::kStrictlyUpper);
-    add(a, x, kLower ? 0 : row + kTileRows, kLower ? row : size);
+    add(a, x, kLower ? 0 : row + kRows, kLower ? row : size);
     HW_UNROLL
-    for (int turn = 0; turn < kTileRows; ++turn) {
-      const int i = kLower ? turn : kTileRows - 1 - turn;
+    for (int turn = 0; turn < kRows; ++turn) {
+      const int i = kLower ? turn : kRows - 1 - turn;
       Vec found[kVectors];
       HW_UNROLL
       for (int j = 0; j < kVectors; ++j) {
         found[j] = f(row + i, col + j * kLanes, sums[i][j]);
         store(x[row + i] + (col + j * kLanes), found[j]);
       }
-      add_step(a, found, row + i, kLower ? i + 1 : 0, kLower ? kTileRows : i);
+      add_step(a, found, row + i, kLower ? i + 1 : 0, kLower ? kRows : i);
     }
   }
 
@@ -99,7 +99,7 @@ struct Tile {
   template <typename Take>
   HW_INLINE void finish(Take take) const {
     HW_UNROLL
-    for (int i = 0; i < kTileRows; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       HW_UNROLL
       for (int j = 0; j < kVectors; ++j) take(row + i, col + j * kLanes, sums[i][j]);
     }

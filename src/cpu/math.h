@@ -64,6 +64,13 @@ HW_INLINE Vec sigmoid_slope(Vec x) {
   return e / ((1.0F + e) * (1.0F + e));
 }
 
+// By exp(-2|x|) - 1, which keeps its relative accuracy near 0.
+HW_INLINE Vec tanh(Vec x) {
+  const ExpParts parts = exp_parts(-2.0F * abs(x));
+  const Vec below_one = fma(parts.power, parts.fraction, parts.power - 1.0F);
+  return from_bits(to_bits(abs(below_one / (2.0F + below_one))) | (to_bits(x) & 0x80000000U));
+}
+
 // max(x, 0) + log(1 + e) with e = exp(-|x|), by log(1 + e) = 2 atanh(e / (2 + e)), which never forms 1 + e.
 HW_INLINE Vec softplus(Vec x) {
   const Vec e = exp(-abs(x));

@@ -61,6 +61,12 @@ HW_INLINE Slice token_rows(const View& view, const Span& tokens, int head, int d
       address(view, tokens.batch, tokens.begin, head), view.dtype, rows, dim, view.stride[1], view.stride[3]};
 }
 
+// Some heads of one token, with a row for each head.
+HW_INLINE Slice head_rows(const View& view, std::int64_t batch, std::int64_t token, int first, int count,
+                          int dim) {
+  return {address(view, batch, token, first), view.dtype, count, dim, view.stride[2], view.stride[3]};
+}
+
 // One matrix of a [sequence, head, key, value] view.
 HW_INLINE Slice state_rows(const View& view, std::int64_t sequence, int head, int keys, int values) {
   return {address(view, sequence, head, 0), view.dtype, keys, values, view.stride[2], view.stride[3]};

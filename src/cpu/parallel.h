@@ -11,6 +11,7 @@ namespace headwater::cpu {
 int max_workers(std::int64_t tasks);
 
 // Calls body(task, worker) for each task, with worker < max_workers(tasks); a worker runs one task at a time.
+// Tasks start in order, so one may wait for an earlier one.
 // Tasks run with denormals flushed to zero, and each thread gets its own floating-point mode back afterwards.
 // The body must not throw.
 void parallel_for(std::int64_t tasks, const std::function<void(std::int64_t, int)>& body);

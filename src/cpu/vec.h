@@ -134,6 +134,25 @@ HW_INLINE float sum(Vec x) {
   return total;
 }
 
+// Either may win if one is NaN.
+HW_INLINE Vec larger(Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+template <int kWidth = kLanes>
+HW_INLINE float largest(Vec x) {
+  constexpr Grain kGrain = kWidth > kLanes / 4 ? Grain::kLane : Grain::kQuad;
+  if constexpr (kWidth == 1) {
+    return x[0];
+  } else {
+    return largest<kWidth / 2>(larger(evens<kGrain>(x, x), odds<kGrain>(x, x)));
+  }
+}
+
 // `size` is a multiple of kLanes.
 HW_INLINE float dot(const float* x, const float* y, int size) {
   Vec total{};

@@ -8,7 +8,7 @@
 
 namespace headwater::cpu {
 
-enum class Function : std::uint8_t { kExp, kExpWhole, kExpRest, kSigmoid, kSigmoidSlope, kSoftplus };
+enum class Function : std::uint8_t { kExp, kExpWhole, kExpRest, kSigmoid, kSigmoidSlope, kSoftplus, kTanh };
 
 HW_DECLARE_FOR_EACH_ISA(int probe_lanes();
 

@@ -23,6 +23,8 @@ float probe_function(Function function, float x, int lane) {
       return sigmoid_slope(input)[lane];
     case Function::kSoftplus:
       return softplus(input)[lane];
+    case Function::kTanh:
+      return tanh(input)[lane];
   }
   __builtin_unreachable();
 }

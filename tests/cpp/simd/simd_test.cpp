@@ -88,9 +88,18 @@ TEST_P(Simd, Softplus) {
   EXPECT_EQ(call(Function::kSoftplus, kInfinity), kInfinity);
 }
 
+TEST_P(Simd, Tanh) {
+  for (float x = 1e-30F; x < 100.0F; x *= -1.001F) {
+    ASSERT_NEAR(call(Function::kTanh, x) / std::tanh(double{x}), 1.0, 3 * kEpsilon) << "at " << x;
+  }
+  EXPECT_EQ(call(Function::kTanh, 0.0F), 0.0F);
+  EXPECT_EQ(call(Function::kTanh, -kInfinity), -1.0F);
+  EXPECT_EQ(call(Function::kTanh, kInfinity), 1.0F);
+}
+
 TEST_P(Simd, FunctionsPassNanOn) {
   for (const Function function : {Function::kExp, Function::kExpRest, Function::kSigmoid,
-                                  Function::kSigmoidSlope, Function::kSoftplus}) {
+                                  Function::kSigmoidSlope, Function::kSoftplus, Function::kTanh}) {
     EXPECT_TRUE(std::isnan(call(function, std::nanf("")))) << static_cast<int>(function);
   }
 }

@@ -1,0 +1,71 @@
+#include "cpu/product.h"
+
+namespace headwater::cpu::HW_ISA {
+namespace {
+
+// The sums take three quarters of the registers, and a row of B and an element of A most of the rest.
+constexpr int kMostRows = 6;
+constexpr int kMostVectors = kRegisters / 8;
+
+// The rows of A that stay in the first-level cache while the panels of B pass by.
+constexpr int kStripRows = 4 * kMostRows;
+
+template <typename Left, typename Finish>
+struct Product {
+  ProductShape shape;
+  Left a;
+  Matrix b;
+  Prefetcher& upcoming;
+  Finish finish;
+
+  void run() const {
+    for (int row = 0; row < shape.rows; row += kStripRows) {
+      strip<kMostVectors>(row, row + kStripRows < shape.rows ? row + kStripRows : shape.rows, 0);
+    }
+  }
+
+  // Each of these two covers what it can with tiles of one size, and leaves the rest to smaller ones.
+  template <int kVectors>
+  void strip(int row, int end, int col) const {
+    constexpr int kCols = kVectors * kLanes;
+    for (; col + kCols <= shape.cols; col += kCols) panel<kVectors, kMostRows>(row, end, col);
+    if constexpr (kCols > kMaxLanes) strip<kVectors / 2>(row, end, col);
+  }
+
+  template <int kVectors, int kRows>
+  void panel(int row, int end, int col) const {
+    for (; row + kRows <= end; row += kRows) {
+      upcoming.fetch(kVectors * kLanes * shape.depth / 64);
+      Tile<kVectors, kRows> tile{row, col};
+      tile.add(a, b, 0, shape.depth);
+      tile.finish(finish);
+    }
+    if constexpr (kRows > 1) panel<kVectors, (kRows > 2 ? kRows - 2 : 1)>(row, end, col);
+  }
+};
+
+template <typename Left, typename Finish>
+void find_product(ProductShape shape, Left a, Matrix b, Prefetcher& upcoming, Finish finish) {
+  Product<Left, Finish>{shape, a, b, upcoming, finish}.run();
+}
+
+auto adding_to(Matrix c) {
+  return [c](int row, int col, Vec product) { store(c[row] + col, load(c[row] + col) + product); };
+}
+
+}  // namespace
+
+void set_product(ProductShape shape, float factor, Matrix a, Matrix b, Matrix c, Prefetcher& upcoming) {
+  find_product(shape, a, b, upcoming,
+               [c, factor](int row, int col, Vec product) { store(c[row] + col, factor * product); });
+}
+
+void add_product(ProductShape shape, Matrix a, Matrix b, Matrix c, Prefetcher& upcoming) {
+  find_product(shape, a, b, upcoming, adding_to(c));
+}
+
+void add_product(ProductShape shape, Transposed a, Matrix b, Matrix c, Prefetcher& upcoming) {
+  find_product(shape, a, b, upcoming, adding_to(c));
+}
+
+}  // namespace headwater::cpu::HW_ISA
