@@ -1,0 +1,103 @@
+// The forward pass of a block, by the online softmax. Each row keeps its largest score so far, m, and
+//
+//   total = sum_j exp(s_j - m)        o = sum_j kept_j exp(s_j - m) v_j
+//
+// Both shrink by exp(m - m') when a tile raises m to m'. At the end lse = m + log(total), and o is multiplied
+// by gain / total.
+#include "ops/attention/cpu/kernels.h"
+#include "ops/attention/cpu/scorer.h"
+
+namespace headwater::attention::cpu::HW_ISA {
+namespace {
+
+void raise_peaks(const KeyTile& tile, int values, const ForwardScratch& scratch) {
+  for (int row = tile.first_row; row < tile.end_row(); ++row) {
+    const float* const scores = scratch.scores[row];
+    Vec peaks = load(scores);
+    for (int col = kLanes; col < tile.cols(); col += kLanes) peaks = larger(peaks, load(scores + col));
+    const float peak = largest(peaks);
+    if (peak > scratch.peaks[row]) {
+      const Vec shrink = exp(splat(scratch.peaks[row] - peak));
+      scale_row(scratch.totals[row], kLanes, shrink);
+      scale_row(scratch.o[row], values, shrink);
+      scratch.peaks[row] = peak;
+    }
+  }
+}
+
+void exponentiate(const KeyTile& tile, const ForwardScratch& scratch) {
+  for (int row = tile.first_row; row < tile.end_row(); ++row) {
+    float* const scores = scratch.scores[row];
+    const float peak = origin(scratch.peaks[row]);
+    Vec total{};
+    for (int col = 0; col < tile.cols(); col += kLanes) {
+      const Vec weights = exp(load(scores + col) - peak);
+      store(scores + col, weights);
+      total += weights;
+    }
+    store(scratch.totals[row], load(scratch.totals[row]) + total);
+  }
+}
+
+void drop(const Scorer& scorer, const KeyTile& tile, Matrix weights) {
+  for (int row = tile.first_row; row < tile.end_row(); ++row) {
+    for (int col = 0; col < tile.cols(); col += kLanes) {
+      store(weights[row] + col, scorer.kept(tile, row, col) ? load(weights[row] + col) : Vec{});
+    }
+  }
+}
+
+void normalise(const Problem& problem, const QueryBlock& block, const ForwardScratch& scratch,
+               const View& lse) {
+  for (int row = 0; row < block.rows(); ++row) {
+    const float total = sum(load(scratch.totals[row]));
+    if (total != 0.0F) scale_row(scratch.o[row], problem.value_dim, splat(problem.dropout.gain / total));
+    if (lse) *block.element(lse, row) = scratch.peaks[row] + __builtin_logf(total);
+  }
+}
+
+}  // namespace
+
+void forward_block(const Problem& problem, const Forward& results, const QueryBlock& block,
+                   const ForwardScratch& scratch) {
+  const int values = padded(problem.value_dim);
+  Scorer scorer(problem, block, scratch);
+  clear(scratch.o, block.rows(), values);
+  clear(scratch.totals, block.rows(), headwater::cpu::kMaxLanes);
+  for (int row = 0; row < block.rows(); ++row) scratch.peaks[row] = -kInfinity;
+
+  for (KeyTile tile = block.first_tile(); tile; tile = block.tile_after(tile)) {
+    scorer.score(tile);
+    raise_peaks(tile, values, scratch);
+    exponentiate(tile, scratch);
+    if (problem.dropout) drop(scorer, tile, scratch.scores);
+    scorer.read_keys(problem.v, problem.value_dim, tile, scratch.v);
+    add_product({tile.rows, values, tile.keys}, scratch.scores.from(tile.first_row), scratch.v,
+                scratch.o.from(tile.first_row), scorer.upcoming);
+  }
+
+  normalise(problem, block, scratch, results.lse);
+  scorer.write_rows(scratch.o, results.o, problem.value_dim);
+}
+
+void weigh_block(const Problem& problem, const Probabilities& results, const QueryBlock& block,
+                 const ScoreScratch& scratch) {
+  Scorer scorer(problem, block, scratch);
+  for (KeyTile tile = block.first_tile(); tile; tile = block.tile_after(tile)) {
+    scorer.score(tile);
+    for (int row = tile.first_row; row < tile.end_row(); ++row) {
+      const float lse = origin(*block.element(results.lse, row));
+      for (int col = 0; col < tile.cols(); col += kLanes) {
+        const Vec scores = load(scratch.scores[row] + col);
+        Vec weights = exp(scores - lse);
+        if (problem.dropout) weights = scorer.kept(tile, row, col) ? weights : -weights;
+        store(scratch.scores[row] + col, scores == -kInfinity ? Vec{} : weights);
+      }
+      const std::int64_t stride = results.weights.stride[3];
+      float* const first = block.element(results.weights, row) + tile.first_key * stride;
+      write(scratch.scores.from(row), {first, DType::kFloat32, 1, tile.keys, 0, stride});
+    }
+  }
+}
+
+}  // namespace headwater::attention::cpu::HW_ISA
