@@ -135,7 +135,8 @@ View Checker::admit(const char* name, const Tensor& tensor, const Shape& shape, 
     refuse(name, "is on " + describe(tensor.device), describe(device_) + ", like " + leader_);
   }
   View view{tensor.data == nullptr ? &placeholder : const_cast<void*>(tensor.data), tensor.dtype};
-  std::copy_n(tensor.strides.begin(), tensor.rank, std::begin(view.stride));
+  std::copy_n(tensor.strides.begin(), std::min<std::size_t>(tensor.rank, std::size(view.stride)),
+              std::begin(view.stride));
   return view;
 }
 

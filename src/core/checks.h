@@ -57,7 +57,7 @@ class Checker {
 
   Device device() const { return device_; }
 
-  // Axis i of the tensor is axis i of the view. The view is present even if the tensor is empty.
+  // The view has the tensor's first four axes, and is present even if the tensor is empty.
   View input(const char* name, const Tensor& tensor, const Shape& shape, DTypes dtypes);
 
   // `replaces` names an input that is the very same view, and may be overwritten.

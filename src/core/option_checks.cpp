@@ -2,13 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstddef>
 #include <string>
 #include <utility>
-#include <vector>
 
-#include "core/device.h"
-#include "headwater/runtime.h"
+#include "core/indices.h"
 
 namespace headwater {
 namespace {
@@ -40,20 +37,6 @@ View check_gradient(Checker& check, const char* name, const MutableTensor& gradi
   if (!parameter) check.refuse(name, "is asked for", std::string("a gate that has ") + owner);
   return check.output(name, gradient, Shape::of("its parameter's shape", *parameter),
                       DTypes::of(owner, parameter->dtype));
-}
-
-void check_order(const Checker& check, const View& offsets, const Sequences& sequences) {
-  std::int64_t previous = 0;
-  for (std::int64_t i = 0; i <= sequences.count; ++i) {
-    const std::int64_t offset = offsets.dtype == DType::kInt32 ? *offsets.at<const std::int32_t>(i, 0, 0)
-                                                               : *offsets.at<const std::int64_t>(i, 0, 0);
-    if (offset < previous || offset > sequences.tokens) {
-      check.refuse("cu_seqlens", "has " + std::to_string(offset) + " at index " + std::to_string(i),
-                   std::to_string(previous) + " to " + std::to_string(sequences.tokens) +
-                       ", since offsets never fall and never pass T");
-    }
-    previous = offset;
-  }
 }
 
 }  // namespace
@@ -107,19 +90,9 @@ Sequences check_sequences(Checker& check, const char* name, const Tensor& tokens
 
 void check_offsets(const Checker& check, const Sequences& sequences, const Execution& execution) {
   if (!sequences.packed()) return;
-  const View& offsets = sequences.cu_seqlens;
-  if (check.device().type == DeviceType::kCpu) return check_order(check, offsets, sequences);
-  if (!settings().check) return;
-
-  const std::int64_t count = sequences.count + 1;
-  const std::int64_t size = size_of(offsets.dtype);
-  const std::int64_t run = offsets.stride[0] == 1 ? count : 1;
-  std::vector<std::byte> host(count * size);
-  for (std::int64_t i = 0; i < count; i += run) {
-    const std::byte* source = static_cast<const std::byte*>(offsets.data) + i * offsets.stride[0] * size;
-    cuda::copy_to_host(&host[i * size], source, run * size, check.device(), execution);
-  }
-  check_order(check, {host.data(), offsets.dtype, {1}}, sequences);
+  IndexChecker indices(check, execution);
+  if (indices.enabled())
+    indices.offsets("cu_seqlens", sequences.cu_seqlens, sequences.count, sequences.tokens);
 }
 
 Sequences at_least_one(Sequences sequences) {
