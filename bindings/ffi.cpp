@@ -112,6 +112,11 @@ std::int64_t Arguments::integer(const char* name) {
   refuse<TypeError>(op_, name, describe_type(value), "an int");
 }
 
+std::optional<std::int64_t> Arguments::optional_integer(const char* name) {
+  if (skip_none()) return std::nullopt;
+  return integer(name);
+}
+
 bool Arguments::flag(const char* name) {
   const TVMFFIAny& value = next();
   if (value.type_index == kTVMFFIBool || value.type_index == kTVMFFIInt) return value.v_int64 != 0;

@@ -24,6 +24,7 @@ class Arguments {
   Buffer buffer(const char* name);  // None is an empty buffer
 
   std::int64_t integer(const char* name);
+  std::optional<std::int64_t> optional_integer(const char* name);
   bool flag(const char* name);
   float number(const char* name);
   std::optional<float> optional_number(const char* name);

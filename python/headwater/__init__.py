@@ -1,6 +1,8 @@
 """Token mixers for hybrid language models: training, prefill and decoding, on the GPU and the CPU."""
 
 from headwater import reference, runtime
+from headwater._attention import attention
+from headwater._attention_merge import merge_attention
 from headwater._delta import dplr, gated_delta, kda, rwkv7
 from headwater._gate import kda_gate, kda_gate_cumsum
 from headwater._options import BetaActivation, Dropout, Gate, KVCache, LowRank, Rotary, StateLayout
@@ -15,11 +17,13 @@ __all__ = [
     "LowRank",
     "Rotary",
     "StateLayout",
+    "attention",
     "dplr",
     "gated_delta",
     "kda",
     "kda_gate",
     "kda_gate_cumsum",
+    "merge_attention",
     "reference",
     "runtime",
     "rwkv7",

@@ -65,6 +65,14 @@ def _on_one_device(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> tuple[str, Any]:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    op = getattr(torch.ops.headwater, name).default
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, _on_one_device(name, fake), lib=_library)
+    return name, op
+
+
 def define(
     schema: str,
     real: Callable[..., Any],
@@ -73,10 +81,7 @@ def define(
     setup_context: Callable[..., None] | None = None,
 ) -> tuple[Callable[..., Any], ...]:
     """Registers ``headwater::<schema>``, and returns a function that calls it for each route."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-    op = getattr(torch.ops.headwater, name).default
-    _library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, _on_one_device(name, fake), lib=_library)
+    name, op = _register(schema, real, fake)
     torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
 
     def forward(ctx: Any, *args: Any) -> Any:
@@ -88,6 +93,26 @@ def define(
     rules = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     node: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), rules)
     return real, node.apply, op
+
+
+def define_for_inference(
+    schema: str, real: Callable[..., Any], fake: Callable[..., Any], message: str
+) -> tuple[Callable[..., Any], ...]:
+    """Like :func:`define`, for an op that may write to its arguments, and so cannot have a backward rule.
+
+    A call that autograd would record is refused with the message.
+    """
+    name, op = _register(schema, real, fake)
+    refuse = no_gradient(message)
+
+    def unrecorded(keys: Any, *args: Any) -> Any:
+        if needs_gradient(x for x in args if isinstance(x, Tensor)):
+            refuse()
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+    _library.impl(name, unrecorded, "Autograd", with_keyset=True)
+    return real, refuse, op
 
 
 def no_gradient(message: str) -> Callable[..., NoReturn]:
@@ -117,6 +142,11 @@ def require_tensors(op: str, names: Iterable[str], values: Iterable[object], req
         if not isinstance(value, Tensor) and (value is not None or index < required):
             came = "is None" if value is None else f"has type {type(value).__name__}"
             raise TypeError(f"{op}: {name} {came}; expected a tensor")
+
+
+def require_float(op: str, name: str, dtype: object) -> None:
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise TypeError(f"{op}: {name} is {dtype}; expected float32, float16 or bfloat16")
 
 
 def results(tensors: Iterable[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:

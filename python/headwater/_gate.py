@@ -63,8 +63,7 @@ def kda_gate_cumsum(
 def _route(op: str, tensors: tuple[Tensor | None, ...], out_dtype: object) -> int:
     """Checks what must hold before the result can be allocated. The library checks the rest."""
     _dispatch.require_tensors(op, _TENSOR_NAMES[: len(tensors)], tensors, required=1)
-    if out_dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise TypeError(f"{op}: out_dtype is {out_dtype}; expected float32, float16 or bfloat16")
+    _dispatch.require_float(op, "out_dtype", out_dtype)
     return _dispatch.route(tensors)
 
 

@@ -1,0 +1,197 @@
+"""How attention is called, differentiated and registered with PyTorch.
+
+Every native function and op begins with the same tensors and options. Then comes either the dropout and
+``deterministic``, or the cache and the rotary embedding.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwater import _dispatch, _native
+from headwater._options import Dropout, KVCache, Rotary, draw_dropout_state
+
+_forward = _native.function("attention_forward")
+_backward = _native.function("attention_backward")
+_cached = _native.function("attention_cached")
+
+_TENSORS = ("q", "k", "v", "alibi_slopes", "cu_seqlens", "cu_seqlens_k", "used_lengths", "used_lengths_k")
+_CACHE_TENSORS = ("cache.k", "cache.v", "cache.lengths", "cache.page_table", "cache.rows", "cache.starts")
+_OPTIONS = ("float? scale", "bool causal", "int? left", "int? right", "float? softcap", "int? splits")
+_SHARED = len(_TENSORS) + len(_OPTIONS)
+
+_Args = tuple[Any, ...]
+
+
+def without_cache(
+    tensors: _Args,
+    options: _Args,
+    dropout: float | Dropout,
+    deterministic: bool,
+    output_lse: bool,
+    output_probabilities: bool,
+) -> _Args:
+    """Returns o, lse and the probabilities. One that is not asked for may be anything."""
+    q, k, v = tensors[:3]
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        _dispatch.require_tensors("attention", _TENSORS, tensors, required=3)
+    state, p = _dropout(dropout, q)
+    call = (*tensors, *options, state, p, deterministic)
+
+    route = _dispatch.route((*tensors, state))
+    if route == _dispatch.DIRECT and not output_probabilities:
+        results = (_empty_o(q, v), _empty_lse(q) if output_lse else None, None)
+        _native.run(_forward, call + results)
+        return results
+    _dispatch.require_tensors("attention", _TENSORS, tensors, required=3)
+    found: _Args = _forward_op[route](*call, output_probabilities)
+    return found
+
+
+def with_cache(
+    tensors: _Args, options: _Args, cache: KVCache, rotary: Rotary | None, output_lse: bool
+) -> _Args:
+    """Returns o and lse. If lse is not asked for, it may be anything."""
+    stored = (cache.k, cache.v, cache.lengths, cache.page_table, cache.rows, cache.starts)
+    tables: _Args = (None, None)
+    flags = (False, False)
+    if rotary is not None:
+        tables, flags = (rotary.cos, rotary.sin), (rotary.interleaved, rotary.advance_queries)
+        _dispatch.require_tensors("attention", ("rotary.cos", "rotary.sin"), tables, required=2)
+    call = tensors + options + stored + tables + flags
+
+    route = _dispatch.route(tensors + stored + tables)
+    if route == _dispatch.DIRECT and cache.v is not None:
+        return _run_cached(call, output_lse)
+    _dispatch.require_tensors("attention", _TENSORS, tensors, required=1)
+    _dispatch.require_tensors("attention", _CACHE_TENSORS, stored, required=3)
+    found: _Args = (_read_op if tensors[1] is None else _append_op)[route](*call, output_lse)
+    return found
+
+
+def _dropout(dropout: float | Dropout, q: Tensor) -> tuple[Tensor | None, float]:
+    if isinstance(dropout, Dropout):
+        _dispatch.require_tensors("attention", ("dropout.state",), (dropout.state,), required=1)
+        return dropout.state, dropout.p
+    return (None, 0.0) if dropout == 0 else (draw_dropout_state(q.device), dropout)
+
+
+# The library checks inputs before results, so these leave it to name a wrong rank.
+
+
+def _empty_o(q: Tensor, v: Tensor) -> Tensor:
+    return q.new_empty(q.shape[:3] + v.shape[-1:])
+
+
+def _empty_lse(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+# Without a cache. The op always gives lse, which the backward pass needs.
+
+
+def _empty_results(args: _Args) -> tuple[Tensor | None, ...]:
+    (q, k, v), output_probabilities = args[:3], args[-1]
+    lse = _empty_lse(q)
+    return _empty_o(q, v), lse, lse.new_empty(lse.shape + k.shape[1:2]) if output_probabilities else None
+
+
+def _forward_real(*args: Any) -> tuple[Tensor, ...]:
+    results = _empty_results(args)
+    _native.run(_forward, args[:-1] + results)
+    return _dispatch.results(results, args[0])
+
+
+def _forward_fake(*args: Any) -> tuple[Tensor, ...]:
+    return _dispatch.results(_empty_results(args), args[0])
+
+
+def _setup_context(ctx: Any, inputs: _Args, output: tuple[Tensor, Tensor, Tensor]) -> None:
+    *ctx.options, state, ctx.p, deterministic, _ = inputs[len(_TENSORS) :]
+    o, lse, probabilities = output
+    ctx.deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    ctx.save_for_backward(*inputs[: len(_TENSORS)], state, o, lse)
+    ctx.mark_non_differentiable(probabilities)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    needed = ctx.needs_input_grad
+    if needed[_TENSORS.index("alibi_slopes")]:
+        raise NotImplementedError("attention: alibi_slopes requires a gradient; expected it detached")
+    *tensors, state, o, lse = ctx.saved_tensors
+    if d_o is None:
+        d_o = o.new_zeros(o.shape[-1]).expand_as(o)
+    backward = _backward_op[_dispatch.route((*tensors, state, o, lse, d_o, d_lse))]
+    found = backward(*tensors, *ctx.options, state, ctx.p, ctx.deterministic, o, lse, d_o, d_lse)
+    return tuple(found[i] if need else None for i, need in enumerate(needed))
+
+
+def _empty_gradients(*args: Any) -> tuple[Tensor, ...]:
+    return tuple(_native.empty_like(x) for x in args[:3])
+
+
+def _backward_real(*args: Any) -> tuple[Tensor, ...]:
+    gradients = _empty_gradients(*args)
+    deterministic = args[-5] or torch.are_deterministic_algorithms_enabled()
+    _native.run(_backward, (*args[:-5], deterministic, *args[-4:], *gradients))
+    return gradients
+
+
+# With a cache.
+
+
+def _run_cached(call: _Args, output_lse: bool) -> tuple[Tensor, Tensor | None]:
+    q, k, cache = call[0], call[1], call[_SHARED : _SHARED + 2]
+    o, lse = _empty_o(q, cache[1]), _empty_lse(q) if output_lse else None
+    _native.run(_cached, (*call, o, lse, None))
+    if k is not None:
+        torch.autograd.graph.increment_version(cache)
+    return o, lse
+
+
+def _cached_real(*args: Any) -> tuple[Tensor, ...]:
+    return _dispatch.results(_run_cached(args[:-1], args[-1]), args[0])
+
+
+def _cached_fake(*args: Any) -> tuple[Tensor, ...]:
+    q, cache_v, output_lse = args[0], args[_SHARED + 1], args[-1]
+    return _dispatch.results((_empty_o(q, cache_v), _empty_lse(q) if output_lse else None), q)
+
+
+def _shared_schema(required: int) -> str:
+    tensors = (f"Tensor {x}" if i < required else f"Tensor? {x}" for i, x in enumerate(_TENSORS))
+    return ", ".join((*tensors, *_OPTIONS))
+
+
+def _define_cached(name: str, cache: str) -> tuple[Any, ...]:
+    return _dispatch.define_for_inference(
+        f"{name}({_shared_schema(required=1)}, {cache}, Tensor lengths, Tensor? page_table, Tensor? rows, "
+        "Tensor? starts, Tensor? cos, Tensor? sin, bool interleaved, bool advance_queries, bool output_lse) "
+        "-> (Tensor, Tensor)",
+        _cached_real,
+        _cached_fake,
+        "attention: a call with a cache has no gradient; make it under torch.no_grad()",
+    )
+
+
+_CALL_SCHEMA = f"{_shared_schema(required=3)}, Tensor? dropout_state, float dropout, bool deterministic"
+
+_forward_op = _dispatch.define(
+    f"attention({_CALL_SCHEMA}, bool output_probabilities) -> (Tensor, Tensor, Tensor)",
+    _forward_real,
+    _forward_fake,
+    _differentiate,
+    _setup_context,
+)
+_backward_op = _dispatch.define(
+    f"attention_backward({_CALL_SCHEMA}, Tensor o, Tensor lse, Tensor d_o, Tensor? d_lse) "
+    "-> (Tensor, Tensor, Tensor)",
+    _backward_real,
+    _empty_gradients,
+    _dispatch.no_gradient("attention: double backward is not supported"),
+)
+# Two ops, so that a compiler does not copy back a cache that is only read.
+_append_op = _define_cached("attention_append", "Tensor(a!) cache_k, Tensor(b!) cache_v")
+_read_op = _define_cached("attention_cached", "Tensor cache_k, Tensor cache_v")
