@@ -81,8 +81,8 @@ struct AttentionOptions {
 struct AttentionOutputs {
   MutableTensor o;                   // [B, Tq, H, V]
   std::optional<MutableTensor> lse;  // fp32 [B, Tq, H]
-  // For debugging; not with a cache. fp32 [B, Tq, H, any width]: exp(s_j - lse) for the first keys j of the
-  // query's own sequence, negated if dropped, and 0 for a key that it does not see.
+  // For debugging; only with lse, and not with a cache. fp32 [B, Tq, H, any width]: exp(s_j - lse) for the
+  // first keys j of the query's own sequence, negated if dropped, and 0 for a key that it does not see.
   std::optional<MutableTensor> probabilities;
 };
 
