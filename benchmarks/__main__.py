@@ -3,12 +3,15 @@
 examples:
   python -m benchmarks                       every workload that this machine can run
   python -m benchmarks 'gdn-*' decode-kda    some of them
+  python -m benchmarks '*attn*'              softmax attention
   python -m benchmarks --no-peers gate-fwd   Headwater alone
-  python -m benchmarks --accuracy            bf16 error against the float64 definition
+  python -m benchmarks --accuracy            error against the float64 definition
 
-"speed-up" is the fastest peer's time over ours. "of floor" is the time over an H100's for the fewest bytes.
+"speed-up" is the fastest peer's time over ours.
+"of floor" is the time over an H100's for the fewest bytes or for the matrix work, whichever is longer.
 "of row" is the time with no decay, log decays of -20 or nearly parallel keys, over the ordinary time.
 Under --accuracy, dq and dg stand for RWKV-7's dr and dw.
+The peers cuDNN and FA2 are those inside PyTorch, and SDPA is its attention on the CPU.
 """
 
 import argparse
@@ -20,11 +23,16 @@ from pathlib import Path
 
 import torch
 
-from . import accuracy, speed
+from . import accuracy, attention_peers, attention_workloads, speed
+from . import peers as linear_peers
+from . import workloads as linear_workloads
 from .measure import CPU_THREADS
-from .peers import PEERS
 from .report import Report, has_gpu
-from .workloads import ACCURACY, SPEED, Workload
+from .workloads import Workload
+
+SPEED = (*linear_workloads.SPEED, *attention_workloads.SPEED)
+ACCURACY = (*linear_workloads.ACCURACY, *attention_workloads.ACCURACY)
+PEERS = (*linear_peers.PEERS, *attention_peers.PEERS)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -22,8 +22,8 @@ def run(workload: Workload, peers: Sequence[Contender], report: Report) -> None:
     for contender in (HEADWATER, *peers):
         own = contender.own_form(workload, inputs)
         results: Tensors = {}
-        for each in passes:  # A peer whose backward pass fails still has its outputs judged.
-            with report.attempt(workload, contender):
+        with report.attempt(workload, contender):
+            for each in passes:  # A peer whose backward pass fails still has its outputs judged.
                 results |= _results(contender, each, own)
         if results:
             report.add(workload, contender, _errors(results, usual if own is inputs else _exact(passes, own)))

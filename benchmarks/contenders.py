@@ -13,6 +13,7 @@ from torch import Tensor
 import headwater as hw
 from headwater import reference
 
+from .attention_workloads import Attention
 from .inputs import Inputs
 from .workloads import Workload
 
@@ -20,11 +21,15 @@ Results = tuple[Tensor, Tensor | None]  # the output and the final state
 Forward = Callable[[], Results]
 
 
+class CannotRunError(Exception):
+    """A peer has the op, but lacks something that the workload needs."""
+
+
 @dataclass(frozen=True)
 class Contender:
     name: str
     module: str
-    forward: Callable[[Workload, Inputs], Forward | None]  # None for a workload that it cannot run
+    forward: Callable[[Workload, Inputs], Forward | None]  # None for an op or a device that it does not serve
     log_log_decay: bool = False  # Its RWKV-7 takes w for a decay of exp(-exp(w)).
 
     def installed(self) -> bool:
@@ -67,8 +72,30 @@ def state_options(workload: Workload, x: Inputs) -> dict[str, object]:
     return {"initial_state": x.initial_state, "output_final_state": final_state, "cu_seqlens": x.cu_seqlens}
 
 
+def _attention(ops: ModuleType, workload: Attention, x: Inputs) -> Forward:
+    q, k, v = x.pick("q k v")
+    keys: dict[str, object] = {"k": k, "v": v}
+    if x.cache_lengths is not None:
+        keys = {"cache": hw.KVCache(k, v, x.cache_lengths, x.page_table)}
+    call = partial(
+        ops.attention,
+        q,
+        **keys,
+        causal=workload.causal,
+        window=None if workload.window is None else (workload.window, None),
+        softcap=workload.softcap,
+        alibi_slopes=x.alibi_slopes,
+        dropout=workload.dropout,
+        cu_seqlens=x.cu_seqlens,
+        deterministic=workload.deterministic,
+    )
+    return lambda: (call(), None)
+
+
 def _call(ops: ModuleType, workload: Workload, x: Inputs) -> Forward:
     """Call an op of `headwater`, or of `headwater.reference`."""
+    if isinstance(workload, Attention):
+        return _attention(ops, workload, x)
     if workload.op == "gate":
         gate = partial(ops.kda_gate, *x.pick("g A_log dt_bias"), lower_bound=x.lower_bound)
         return lambda: (gate(), None)
@@ -81,7 +108,7 @@ def _call(ops: ModuleType, workload: Workload, x: Inputs) -> Forward:
             return partial(op, *x.pick("q k v g beta"), qk_l2norm=True)
         case "dplr":
             return partial(op, *x.pick("q k v a b g"))
-        case "rwkv7":
+        case _:
             r, w, *others = x.pick("q g k v a b")
             return lambda: op(r, -w.exp() if x.log_log_decay else w, *others)
 

@@ -2,12 +2,15 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, normalize
+from torch.nn.utils.rnn import pad_sequence
 
+from .attention_workloads import Attention
 from .workloads import Workload
 
 Tensors = dict[str, Tensor]
@@ -18,10 +21,13 @@ _SLOW_DECAY = 0.001  # a typical -g under "slow-decay"
 @dataclass(frozen=True)
 class Inputs:
     tensors: Tensors  # those that take gradients; RWKV-7's r and w go by DPLR's names, q and g
-    lower_bound: float | None
-    initial_state: Tensor | None
     cu_seqlens: Tensor | None
     output_gradient: Tensor | None
+    lower_bound: float | None = None
+    initial_state: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    cache_lengths: Tensor | None = None  # If present, k and v are a cache.
+    page_table: Tensor | None = None
     log_log_decay: bool = False  # If so, g holds the logarithm of minus the log decay.
 
     def __getitem__(self, name: str) -> Tensor:
@@ -48,17 +54,53 @@ class Inputs:
 
 def draw(workload: Workload) -> Inputs:
     torch.manual_seed(0)
-    recipes = {"gate": _gate, "kda": _kda, "gated_delta": _gated_delta, "dplr": _dplr, "rwkv7": _dplr}
-    offsets = list(itertools.accumulate(workload.lengths, initial=0))
-    steep = workload.values == "decay-20"
     with torch.device(workload.device):
-        return Inputs(
-            recipes[workload.op](workload),
-            lower_bound=workload.lower_bound and -20.0 if steep else workload.lower_bound,
-            initial_state=torch.randn(workload.state_shape) if workload.decoding else None,
-            cu_seqlens=torch.tensor(offsets) if len(workload.lengths) > 1 else None,
-            output_gradient=torch.randn(workload.shape, dtype=workload.out_dtype) if workload.train else None,
-        )
+        return _attention(workload) if isinstance(workload, Attention) else _linear(workload)
+
+
+def offsets(lengths: Sequence[int]) -> Tensor:
+    return torch.tensor(list(itertools.accumulate(lengths, initial=0)), dtype=torch.int32)
+
+
+def _output_gradient(workload: Workload) -> Tensor | None:
+    return torch.randn(workload.shape, dtype=workload.out_dtype) if workload.train else None
+
+
+def _attention(workload: Attention) -> Inputs:
+    rows, tokens, key_heads, _ = workload.key_shape
+    page_table = None
+    if workload.page_size:
+        pages = [math.ceil(length / workload.page_size) for length in workload.cached]
+        rows, tokens = sum(pages), workload.page_size
+        page_table = pad_sequence(list(torch.randperm(rows).int().split(pages)), batch_first=True)
+    elif workload.cached:
+        rows, tokens = len(workload.cached), max(workload.cached)
+    shapes = {
+        "q": (*workload.shape[:3], workload.dim),
+        "k": (rows, tokens, key_heads, workload.dim),
+        "v": (rows, tokens, key_heads, workload.shape[3]),
+    }
+    slopes = 2 ** (-8 * torch.arange(1, workload.heads + 1) / workload.heads)
+    return Inputs(
+        {name: torch.randn(shape, dtype=workload.dtype) for name, shape in shapes.items()},
+        cu_seqlens=offsets(workload.lengths) if len(workload.lengths) > 1 else None,
+        output_gradient=_output_gradient(workload),
+        alibi_slopes=slopes if workload.alibi else None,
+        cache_lengths=torch.tensor(workload.cached, dtype=torch.int32) if workload.cached else None,
+        page_table=page_table,
+    )
+
+
+def _linear(workload: Workload) -> Inputs:
+    recipes = {"gate": _gate, "kda": _kda, "gated_delta": _gated_delta, "dplr": _dplr, "rwkv7": _dplr}
+    steep = workload.values == "decay-20"
+    return Inputs(
+        recipes[workload.op](workload),
+        lower_bound=workload.lower_bound and -20.0 if steep else workload.lower_bound,
+        initial_state=torch.randn(workload.state_shape) if workload.decoding else None,
+        cu_seqlens=offsets(workload.lengths).long() if len(workload.lengths) > 1 else None,
+        output_gradient=_output_gradient(workload),
+    )
 
 
 def _gate(workload: Workload) -> Tensors:

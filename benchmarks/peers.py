@@ -1,4 +1,4 @@
-"""How each other library is called. A peer's function gives None for a workload that it has no kernel for."""
+"""How other libraries' linear ops are called. Each gives None for a workload that it has no kernel for."""
 
 import inspect
 import os
@@ -16,7 +16,7 @@ from .workloads import Workload
 
 
 def _fla(workload: Workload, x: Inputs) -> Forward | None:
-    if workload.device != "cuda":
+    if workload.device != "cuda" or workload.op == "attention":
         return None
     # Its own Triton kernels, and not those of another library that it finds installed.
     os.environ.update(FLA_FLASH_KDA="0", FLA_TILELANG="0")

@@ -12,7 +12,7 @@ import torch
 
 import headwater as hw
 
-from .contenders import HEADWATER, Contender
+from .contenders import HEADWATER, CannotRunError, Contender
 from .workloads import Workload
 
 try:
@@ -57,7 +57,7 @@ class Report:
 
     @contextmanager
     def attempt(self, workload: Workload, contender: Contender) -> Iterator[None]:
-        """Show who is running. A peer that fails gets a row that says so, and the run goes on."""
+        """Show who is running. A peer that fails or cannot run gets a row that says so."""
         status = f"{workload.name}: {contender.name}"
         if self._bar is not None:
             self._bar.set_description(status)
@@ -65,6 +65,8 @@ class Report:
             print(f"[{self._workloads.index(workload) + 1}/{len(self._workloads)}] {status}", file=sys.stderr)
         try:
             yield
+        except CannotRunError as reason:
+            self.add(workload, contender, {"cannot_run": str(reason)})
         except Exception as error:
             if contender is HEADWATER:
                 raise
@@ -73,6 +75,8 @@ class Report:
     def add(self, workload: Workload, contender: Contender, figures: Row, label: str | None = None) -> None:
         if "error" in figures:
             cells = [f"failed: {figures['error'].splitlines()[0]}"]
+        elif "cannot_run" in figures:
+            cells = [f"cannot run: {figures['cannot_run']}"]
         else:
             cells = [
                 "" if figures.get(c.key) is None else c.format.format(figures[c.key]) for c in self._columns
@@ -105,6 +109,7 @@ def _describe_machine() -> dict[str, str]:
         "GPU": gpu,
         "CPU": f"{cpu}, {hw.runtime.active_cpu_isa()}, {torch.get_num_threads()} threads",
         "PyTorch": torch.__version__,
+        "cuDNN": str(torch.backends.cudnn.version()) if has_gpu() else "none",
     }
 
 

@@ -10,7 +10,9 @@ import torch
 BYTES_PER_SECOND = 3.0e12
 FLOP_PER_SECOND = 790e12
 
-Op = Literal["kda", "gated_delta", "dplr", "rwkv7", "gate"]
+PACKED_LENGTHS = (1300, 547, 2048, 963, 271, 3063)
+
+Op = Literal["kda", "gated_delta", "dplr", "rwkv7", "gate", "attention"]
 Values = Literal["ordinary", "no-decay", "decay-20", "slow-decay", "parallel-keys"]
 
 
@@ -69,26 +71,31 @@ class Workload:
                 return 2 * key + value + gate + size * heads
             case "gated_delta":
                 return 2 * key + value + (torch.float32.itemsize + size) * heads
-            case "dplr" | "rwkv7":
+            case _:
                 return 4 * key + value + gate
+
+    @property
+    def traffic(self) -> int:
+        """The fewest bytes that the call can move."""
+        output_bytes = math.prod(self.shape) * self.out_dtype.itemsize
+        if self.decoding:
+            return 2 * math.prod(self.state_shape) * torch.float32.itemsize  # in and out
+        if self.train:  # The backward pass reads the inputs again, and every tensor has a gradient.
+            return 3 * self.input_bytes + 2 * output_bytes
+        return self.input_bytes + output_bytes
+
+    @property
+    def flop(self) -> int:
+        """A token reads the state twice, and writes to it once or twice. Backward is twice that."""
+        products = {"gate": 0, "kda": 3, "gated_delta": 3, "dplr": 4, "rwkv7": 4}[self.op]
+        return 2 * products * self.dim * math.prod(self.shape) * (3 if self.train else 1)
 
     @property
     def floor_ms(self) -> float | None:
         """An H100's time for the fewest bytes or for the matrix work, whichever is longer."""
         if self.device != "cuda":
             return None
-        outputs = math.prod(self.shape)
-        output_bytes = outputs * self.out_dtype.itemsize
-        if self.decoding:
-            traffic = 2 * math.prod(self.state_shape) * torch.float32.itemsize  # in and out
-        elif self.train:  # The backward pass reads the inputs again, and every tensor has a gradient.
-            traffic = 3 * self.input_bytes + 2 * output_bytes
-        else:
-            traffic = self.input_bytes + output_bytes
-        # A token reads the state twice, and writes to it once or twice. Backward is twice that.
-        products = {"gate": 0, "kda": 3, "gated_delta": 3, "dplr": 4, "rwkv7": 4}[self.op]
-        flop = 2 * products * self.dim * outputs * (3 if self.train else 1)
-        return 1e3 * max(traffic / BYTES_PER_SECOND, flop / FLOP_PER_SECOND)
+        return 1e3 * max(self.traffic / BYTES_PER_SECOND, self.flop / FLOP_PER_SECOND)
 
     def describe(self) -> str:
         heads = f"{self.key_shape[2]} key and {self.heads} value" if self.group > 1 else self.heads
@@ -112,7 +119,7 @@ def _on_cpu(name: str, op: Op, heads: int, dim: int = 128, *, train: bool = Fals
 
 SPEED = (
     Workload("kda-prefill", "kda", 1, (8192,), 96, lower_bound=-5.0),
-    Workload("kda-varlen", "kda", 1, (1300, 547, 2048, 963, 271, 3063), 96, lower_bound=-5.0),
+    Workload("kda-varlen", "kda", 1, PACKED_LENGTHS, 96, lower_bound=-5.0),
     Workload("kda-long", "kda", 1, (32768,), 8, lower_bound=-5.0),
     *_both_passes(Workload("kda-bounded", "kda", 4, (4096,), 32, lower_bound=-5.0)),
     *_both_passes(Workload("kda-free", "kda", 4, (4096,), 32)),
