@@ -62,3 +62,16 @@ def set_threads():
     """Give torch.set_num_threads, which also sizes our pool, and undo it afterwards."""
     yield torch.set_num_threads
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def release_memory():
+    """Hand gigabytes back afterwards, since other workers share the GPU."""
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def fresh_compiler():
+    yield
+    torch.compiler.reset()

@@ -1,15 +1,19 @@
 """The benchmark command, on workloads small enough for a test. No test judges a time."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 import torch
 from benchmarks import __main__ as command
-from benchmarks.contenders import DEFINITION, HEADWATER, Contender
+from benchmarks import attention_peers, attention_workloads
+from benchmarks.__main__ import SPEED
+from benchmarks.contenders import DEFINITION, HEADWATER, CannotRunError, Contender
 from benchmarks.inputs import draw
-from benchmarks.workloads import ACCURACY, SPEED
-from harness.accuracy import FP32, PARALLEL_KEYS
+from benchmarks.workloads import ACCURACY
+from harness.accuracy import FP32, PARALLEL_KEYS, relative_error
+from harness.attention.checks import LIMITS
 from harness.calls import ARGUMENTS
 from harness.paths import DEFAULT_PATHS
 
@@ -21,6 +25,9 @@ BY_NAME = {workload.name: workload for workload in SPEED}
 def shrunk(workload, device="cpu"):
     lengths = tuple(1 + length // 120 for length in workload.lengths)
     sizes = {"heads": 2, "dim": 32, "value_dim": workload.value_dim and 48}
+    if workload.op == "attention":
+        cached = tuple(1 + length // 120 for length in workload.cached[: 2 * len(lengths)])
+        sizes |= {"heads": 2 * workload.group, "cached": cached, "window": workload.window and 9}
     return replace(workload, batch=min(workload.batch, 2), lengths=lengths, device=device, **sizes)
 
 
@@ -64,6 +71,35 @@ def test_peers_are_compared_and_may_fail_or_decline(run, capsys):
     assert [row["values"] for row in (no_decay, steep, parallel)] == ["no-decay", "decay-20", "parallel-keys"]
     assert steep["row_ratio"] == steep["ms"] / ours["ms"]
     assert "no such kernel" in capsys.readouterr().out
+
+
+def test_a_peer_that_cannot_run_a_workload_says_why(run, capsys):
+    def lacking(workload, inputs):
+        raise CannotRunError("it lacks ALiBi")
+
+    theirs, ours = run([shrunk(BY_NAME["attn-alibi"])], peers=[Contender("lacking", "headwater", lacking)])
+    assert (theirs["cannot_run"], ours["peer_ratio"]) == ("it lacks ALiBi", None)
+    assert "cannot run: it lacks ALiBi" in capsys.readouterr().out
+
+
+@pytest.mark.paths(*DEFAULT_PATHS)
+@pytest.mark.parametrize("name", [w.name for w in attention_workloads.SPEED if not w.dropout])
+def test_attention_peers_compute_what_we_do_or_decline(name, device):
+    workload = replace(shrunk(BY_NAME[name], device), dim=64, value_dim=None)
+    inputs = draw(workload)
+    exact = DEFINITION.prepare(workload, inputs.double())()
+    for contender in (HEADWATER, *(peer for peer in attention_peers.PEERS if peer.installed())):
+        with suppress(CannotRunError):
+            call = contender.prepare(workload, inputs)
+            for result, x in call().items() if call else ():
+                assert x is None or relative_error(x, exact[result]) < 0.01, (contender.name, result)
+
+
+def test_attention_accuracy(run):
+    workloads = [replace(shrunk(workload), lengths=(70,)) for workload in attention_workloads.ACCURACY]
+    for workload, row in zip(workloads, run(workloads, "--accuracy"), strict=True):
+        assert 0 < row["o"] < LIMITS[workload.dtype].output
+        assert all(0 < row[name] < LIMITS[workload.dtype].gradient for name in ("dq", "dk", "dv"))
 
 
 def test_no_peers(run):
@@ -121,7 +157,17 @@ def test_extremes_have_the_decays_that_they_claim(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["kda-free-fwd", "gate-fwd", "gdn-fwd", "gdn-olmo-fwd", "rwkv7-fwd", "dplr-fwd"]
+    "name",
+    [
+        "kda-free-fwd",
+        "gate-fwd",
+        "gdn-fwd",
+        "gdn-olmo-fwd",
+        "rwkv7-fwd",
+        "dplr-fwd",
+        "attn-d192",
+        "decode-attn-long",
+    ],
 )
 def test_a_floor_counts_the_tensors_that_are_drawn(name):
     workload = shrunk(BY_NAME[name])
@@ -144,6 +190,15 @@ def test_a_floor_counts_the_tensors_that_are_drawn(name):
         "dplr-fwd": 0.313,
         "dplr-train": 0.895,
         "decode-rwkv7": 0.179,
+        "attn-causal": 1.392,
+        "attn-causal-train": 4.872,
+        "attn-full": 1.392,
+        "attn-d64": 0.174,
+        "attn-d256": 1.392,
+        "attn-varlen": 0.172,
+        "attn-window4k": 1.044,
+        "decode-attn-paged": 0.358,
+        "decode-attn-long": 0.179,
     }.items(),
 )
 def test_floors(name, ms):

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness.accuracy import assert_accurate, assert_same_bits, bits
+from harness.accuracy import assert_accurate, assert_same_bits
 from harness.cases import BF16, FP32, FUSED, Case, as_ops, check, each_case, each_rule, exact, make_call
+from harness.execution import capture, count_different_runs, run_on_a_late_stream
 from harness.paths import CPU_PATHS, CUDA_PATHS
 
 PACKED = Case(tokens=150, group=2, offsets=(0, 20, 20, 90, 150), **FUSED)
@@ -28,20 +29,7 @@ def test_threads_give_the_same_bits_every_time(case, device, set_threads):
 def test_a_busy_gpu_gives_the_same_bits_1000_times(case, device):
     call = make_call(case).to(device)
     call = call.map(lambda x: torch.cat([x] * 40), call.batched)
-
-    def all_bits():
-        return torch.cat([bits(x).flatten().view(torch.int16) for x in call.run().values()])
-
-    first = all_bits()
-    differences = torch.zeros((), dtype=torch.int64, device=device)
-    side, ballast = torch.cuda.Stream(), torch.ones(1 << 24, device=device)
-    side.wait_stream(torch.cuda.current_stream())
-    for _ in range(1000):
-        with torch.cuda.stream(side):
-            ballast.neg_()
-        differences += (all_bits() != first).any()
-    torch.cuda.synchronize()
-    assert differences.item() == 0
+    assert count_different_runs(call, 1000) == 0
 
 
 @each_case(*as_ops(Case(BF16, **FUSED), PACKED))
@@ -59,25 +47,7 @@ def test_a_second_backward_pass_finds_what_was_saved_unchanged(case, device):
 @pytest.mark.paths(*CUDA_PATHS)
 @each_case(*as_ops(PACKED))
 def test_runs_on_the_current_stream_without_synchronising(case, device):
-    source = make_call(case).to(device)
-    late = source.map(torch.zeros_like)
-    late.run()  # Loading a kernel for the first time may synchronise.
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(100_000_000)  # Work on any other stream would overtake the copies.
-        for name, tensor in late.tensors.items():
-            tensor.copy_(source[name])
-        results = late.run()
-    torch.cuda.synchronize()
-    assert_accurate(results, exact(case), case.limits)
-
-
-def capture(call):
-    """Record a call, which fails if it synchronises. Return the graph and the tensors that it writes."""
-    call.run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        return graph, call.run()
+    assert_accurate(run_on_a_late_stream(make_call(case).to(device)), exact(case), case.limits)
 
 
 @pytest.mark.paths(*CUDA_PATHS)

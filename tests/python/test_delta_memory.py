@@ -23,7 +23,7 @@ from harness.cases import (
     exact,
     make_call,
 )
-from harness.layouts import LAYOUTS, embed, whole_buffer
+from harness.layouts import LAYOUTS, embed, huge_storage, repeat, spread, whole_buffer
 from harness.paths import DEFAULT_PATHS
 
 CASES = [
@@ -83,39 +83,24 @@ def test_dead_memory_changes_no_bit_and_no_input_is_written(case, pad, device):
 SPREAD = Case(g_dtype=BF16, batch=3, heads=3, tokens=70, key_dim=32, value_dim=32)
 
 
-@pytest.fixture
-def release_memory():
-    """Hand gigabytes back afterwards, since other workers share the GPU."""
-    yield
-    torch.cuda.empty_cache()
-
-
 @pytest.mark.usefixtures("release_memory")
 @each_case(*as_ops(SPREAD), replace(SPREAD, op="dplr", reverse=True))
 def test_offsets_past_32_bits(case, device):
     call = make_call(case).to(device)
     room = call["v"].numel()
-    # Only the pages that the views cover are ever touched.
-    storage = torch.UntypedStorage(2 * (2**32 + 2**20), device=device)
-
-    def spread(tensor, axis, offset):
-        strides = list(tensor.stride())
-        strides[axis] = (2**32 // (tensor.shape[axis] - 1) // 64 + 1) * 64
-        return tensor.new_empty(0).set_(storage, offset, tensor.shape, strides).copy_(tensor)
-
+    storage = huge_storage(device)
     for axis in range(3):
-        views = {name: spread(call[name], axis, slot * room) for slot, name in enumerate(call.per_token)}
+        views = {
+            name: spread(call[name], storage, axis, slot * room) for slot, name in enumerate(call.per_token)
+        }
         assert_accurate(call.with_tensors(**views).run(), exact(case), case.limits)
 
 
 def repeated(tensors, count, token_axis, state_axis):
     """Repeat the tensors along an axis up to `count`, which spares the definition a large call."""
-
-    def repeat(x, axis):
-        return x.index_select(axis, torch.arange(count, device=x.device) % x.shape[axis])
-
     return {
-        name: repeat(x, state_axis if name.endswith("state") else token_axis) for name, x in tensors.items()
+        name: repeat(x, state_axis if name.endswith("state") else token_axis, count)
+        for name, x in tensors.items()
     }
 
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 from harness.accuracy import assert_accurate, assert_same_bits
 from harness.cases import FP32, FUSED, OPS, Case, as_ops, exact, gate_parameters, make_call
+from harness.execution import Recorder, compiled
 from harness.paths import DEFAULT_PATHS
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import headwater as hw
 
-pytestmark = pytest.mark.paths(*DEFAULT_PATHS)
+pytestmark = [pytest.mark.paths(*DEFAULT_PATHS), pytest.mark.usefixtures("fresh_compiler")]
 
 FULL = Case(group=2, offsets=(0, 20, 83), layout="vk", low_rank="key_rate", **FUSED)
 BARE = Case(initial_state=False, final_state=False)
@@ -25,29 +25,6 @@ CASES = as_ops(
     ops=OPS,
 )
 each_full_case = pytest.mark.parametrize("case", as_ops(FULL, ops=OPS), ids=str)
-
-
-class Recorder(TorchDispatchMode):
-    """Keeps each call of our ops."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "headwater":
-            self.calls.append((op, args))
-        return op(*args, **(kwargs or {}))
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
-
-
-def compiled(function, **options):
-    return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True} | options)
 
 
 def run_gate(device, gate=hw.kda_gate, cumsum=hw.kda_gate_cumsum):
@@ -76,9 +53,7 @@ def test_schemas_and_fake_results_match_the_real_ones(device):
             make_call(case).to(device).run()
         run_gate(device)
     assert len({op for op, _ in recorder.calls}) == 2 * len(OPS) + 3
-    for op, args in recorder.calls:
-        detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
-        torch.library.opcheck(op, detached, test_utils=("test_schema", "test_faketensor"))
+    recorder.check_ops()
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

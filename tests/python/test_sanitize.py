@@ -5,6 +5,9 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool racecheck python -m py
 
 import pytest
 import torch
+from harness.attention import cases as attention
+from harness.attention import checks
+from harness.attention.merges import check_merge, draw_parts
 from harness.cases import BF16, DTYPE_NAMES, FP16, FP32, FUSED, KEY_RATE, Case, as_ops, check, each_case
 from harness.gates import check_cumsum, check_gate, gate_inputs
 
@@ -78,3 +81,66 @@ def test_gate(dtype, key_dim, lower_bound, device):
     check_gate(inputs, lower_bound=lower_bound)
     check_cumsum(inputs, lower_bound=lower_bound)
     check_cumsum(inputs, dtype, reverse=True, cu_seqlens=torch.tensor([2, 2, 40, 67], device=device))
+
+
+def tiled(dtype, dims, **options):
+    """Three tiles of keys, so that a pipeline's stages come round again, and two of rows."""
+    return attention.Case(dtype, **{"queries": 100, "keys": 270, "heads": 1, "group": 2} | options, dims=dims)
+
+
+EVERY_FEATURE = {"softcap": 3.0, "alibi": "heads", "window": (150, 9)}
+GAPS = {
+    "queries": (70, 0, 33),
+    "keys": (140, 5, 0),
+    "margins": (2, 3),
+    "used": (69, 0, 33),
+    "used_k": (140, 2, 0),
+}
+PREFIX = {"queries": (70, 0, 3), "keys": None, "cached": (200, 5, 0), "causal": True}
+
+
+@pytest.mark.paths("cuda-auto", "cuda-portable")
+@attention.each_case(
+    *(tiled(dtype, dims, causal=True) for dtype in (BF16, FP16) for dims in attention.WIDTHS),
+    *(tiled(BF16, dims, dropout=0.1, deterministic=True, **EVERY_FEATURE) for dims in attention.WIDTHS),
+    *(
+        tiled(BF16, dims, page_size=size, **PREFIX)
+        for dims, size in zip(attention.WIDTHS, (1, 16, 128, None), strict=True)
+    ),
+    tiled(BF16, (128, 128), group=3, lse_gradient=True, probabilities=True, **GAPS),
+    tiled(BF16, (80, 40), group=1, splits=2),
+    tiled(BF16, (64, 64), queries=20, keys=20, heads=140),  # more tiles than multiprocessors
+)
+def test_tiled_attention(case, device):
+    checks.check(case, device)
+
+
+@pytest.mark.paths("cuda-recurrent")
+@attention.each_case(
+    *(tiled(dtype, dims, causal=True) for dtype in (BF16, FP16, FP32) for dims in RAGGED),
+    tiled(FP32, (256, 256), dropout=0.1, deterministic=True, **EVERY_FEATURE | GAPS),
+    tiled(FP32, (32, 32), page_size=3, rotary=16, splits=2, **PREFIX),
+)
+def test_portable_attention(case, device):
+    checks.check(case, device)
+
+
+@pytest.mark.paths("cuda-auto")
+@attention.each_case(
+    *(
+        attention.decoding(300, 0, 70, dtype=dtype, group=group, dims=dims, page_size=16)
+        for dtype, group in [(BF16, 4), (FP16, 16)]
+        for dims in attention.WIDTHS
+    ),
+    attention.decoding(700, queries=2, group=3, rotary=32, interleaved=True, splits=3, **EVERY_FEATURE),
+    attention.decoding(90, 3, dims=(80, 40), page_size=1, rotary=80, rows=True, starts=(7, 0), splits=1),
+    attention.Case(queries=(1, 0, 3), keys=(300, 9, 0), margins=(1, 2), group=2, dropout=0.1),
+)
+def test_attention_decoding(case, device):
+    checks.check(case, device)
+
+
+@pytest.mark.paths("cuda-auto")
+@pytest.mark.parametrize(("dtype", "dim"), [(BF16, 128), (FP16, 50), (FP32, 256)], ids=str)
+def test_merge(dtype, dim, device):
+    check_merge(draw_parts((3, 2, 5, 3, dim), dtype, device))

@@ -24,6 +24,18 @@ each_beta_op = pytest.mark.parametrize("op", BETA_OPS)
 LOWER_BOUNDS = {"softplus": None, "bounded": -5.0, "deeply-bounded": -30.0}
 
 
+def differences(case, first):
+    """Describe the fields that do not have their defaults, from this one on."""
+
+    def show(value):
+        if not isinstance(value, tuple):
+            return DTYPE_NAMES.get(value, value)
+        return "_".join(map(str, value if len(value) <= 12 else (*value[:3], f"and_{len(value) - 3}_more")))
+
+    changed = (f.name for f in fields(case)[first:] if getattr(case, f.name) != f.default)
+    return [f"{name}:{show(getattr(case, name))}" for name in changed]
+
+
 @dataclass(frozen=True)
 class Case:
     """A call, described by how it differs from a small and ordinary one. `of` drops what an op lacks."""
@@ -59,11 +71,7 @@ class Case:
     reverse: bool = False
 
     def __str__(self):
-        def show(value):
-            return "_".join(map(str, value)) if isinstance(value, tuple) else DTYPE_NAMES.get(value, value)
-
-        changed = (f.name for f in fields(self)[2:] if getattr(self, f.name) != f.default)
-        return "-".join([self.op, show(self.dtype), *(f"{x}:{show(getattr(self, x))}" for x in changed)])
+        return "-".join([self.op, DTYPE_NAMES[self.dtype], *differences(self, first=2)])
 
     def of(self, op):
         """Return the nearest case that an op can run, without the options that it lacks."""

@@ -29,6 +29,23 @@ def whole_buffer(view):
     return torch.empty(0, dtype=view.dtype, device=view.device).set_(view.untyped_storage())
 
 
+def huge_storage(device):
+    """Room for 2^32 elements of 16 bits and a few more. Only the pages that views cover are ever touched."""
+    return torch.UntypedStorage(2 * (2**32 + 2**20), device=device)
+
+
+def spread(tensor, storage, axis, offset):
+    """Copy `tensor` into a view of a huge storage, in which one axis spans more than 2^32 elements."""
+    strides = list(tensor.stride())
+    strides[axis] = (2**32 // (tensor.shape[axis] - 1) // 64 + 1) * 64
+    return tensor.new_empty(0).set_(storage, offset, tensor.shape, strides).copy_(tensor)
+
+
+def repeat(tensor, axis, count):
+    """Cycle through an axis until it has `count` entries."""
+    return tensor.index_select(axis, torch.arange(count, device=tensor.device) % tensor.shape[axis])
+
+
 LAYOUTS = {
     "guarded": embed,
     "head-first": partial(embed, outermost=2),

@@ -1,0 +1,155 @@
+"""Attention at every kind of size: head sizes, groups, lengths, packed batches and empty things."""
+
+import random
+
+import pytest
+from harness.attention.cases import WIDTHS, Case, each_case
+from harness.attention.checks import check
+from harness.cases import BF16, FP16, FP32
+from harness.paths import TILED_PATHS
+
+GROUPS = (1, 2, 3, 4, 7, 8, 16, 48)
+# Either side of every tile of queries or keys: 16, 32, 48, 64, 80, 96, 128 and 192, and some doubles.
+EDGES = (1, 2, *(tile + step for tile in (16, 32, 48, 64, 80, 96, 128, 160, 192, 256) for step in (-1, 0, 1)))
+
+
+def ragged(count, longest, seed=0):
+    """Mostly short lengths, with some empty and some near the longest."""
+    draw = random.Random(seed)
+    return tuple(int(longest * draw.random() ** 3) for _ in range(count))
+
+
+@pytest.mark.paths(*TILED_PATHS)
+@each_case(
+    *(
+        Case(dtype, queries=210, keys=275, heads=1, group=2, dims=dims, causal=causal)
+        for dims in WIDTHS
+        for dtype in (BF16, FP16, FP32)
+        for causal in (False, True)
+    )
+)
+def test_tuned_head_sizes(case, device):
+    check(case, device)
+
+
+ALIGNED = ((8, 8), (16, 256), (32, 32), (40, 72), (80, 80), (96, 96), (128, 64), (160, 128), (192, 192))
+UNALIGNED = ((1, 1), (3, 7), (50, 60), (65, 63), (100, 100), (129, 127), (193, 129), (255, 255), (256, 1))
+
+
+@each_case(
+    *(
+        Case(dtype, queries=queries, keys=140, heads=1, group=2, dims=dims, causal=True)
+        for n, dims in enumerate((*ALIGNED, (224, 200), (256, 8), *UNALIGNED))
+        for dtype, queries in [(BF16, 135), (FP16, 5) if n % 2 else (BF16, 5), (FP32 if n % 2 else FP16, 70)]
+    )
+)
+def test_other_head_sizes(case, device):
+    check(case, device)
+
+
+@each_case(
+    *(
+        Case(batch=2, queries=queries, keys=133, group=group, dims=WIDTHS[n % 4], causal=True)
+        for n, group in enumerate(GROUPS)
+        # rows for the decode kernel, just too many for it, and a few tiles of them
+        for queries in (max(16 // group, 1), 16 // group + 1, 260 // group + 1)
+    ),
+    *(Case(queries=(33, 0, 70, 1), heads=1, group=group, window=(20, 3)) for group in GROUPS),
+    *(Case(FP32, queries=40, heads=3, group=group, dims=(32, 32), causal=True) for group in (3, 16)),
+)
+def test_groups(case, device):
+    check(case, device)
+
+
+@each_case(
+    *(
+        Case(queries=queries, keys=keys, heads=1, group=2, dims=WIDTHS[n % 4], causal=causal)
+        for n, (queries, keys) in enumerate(
+            [(1, 1), (1, 300), (300, 9), (129, 200), (200, 129), (128, 128), (17, 513), (385, 81), (192, 160)]
+        )
+        for causal in (False, True)
+    )
+)
+def test_different_query_and_key_lengths(case, device):
+    check(case, device)
+
+
+@pytest.mark.paths(*TILED_PATHS)
+@each_case(
+    *(Case(queries=EDGES, heads=1, dims=dims, causal=True) for dims in WIDTHS),
+    *(Case(queries=EDGES, keys=EDGES[::-1], heads=1, dims=dims) for dims in WIDTHS),
+    Case(FP16, queries=EDGES, keys=EDGES[::-1], heads=1, dims=(128, 128), causal=True, deterministic=True),
+    Case(FP32, queries=EDGES, keys=EDGES[::-1], heads=1, dims=(32, 32), causal=True),
+)
+def test_lengths_either_side_of_every_tile(case, device):
+    check(case, device)
+
+
+PACKINGS = (
+    {"queries": (70, 1, 131, 64)},
+    {"queries": (70, 1, 131, 64), "keys": (200, 90, 3, 64), "margins": (5, 9)},
+    {"queries": (70, 9, 131), "used": (33, 9, 130), "margins": (0, 140)},
+    {"queries": (70, 9, 131), "keys": (10, 150, 140), "used_k": (10, 129, 1)},
+    {"queries": (1, 2, 1, 3), "keys": (300, 17, 1, 129), "used": (1, 1, 0, 3), "used_k": (257, 17, 1, 128)},
+    {"batch": 3, "queries": 140, "used": (140, 1, 65)},
+    {"batch": 3, "queries": 20, "keys": 200, "used_k": (200, 129, 7)},
+    {"batch": 3, "queries": 4, "keys": 200, "used": (4, 0, 2), "used_k": (64, 200, 191)},
+)
+
+
+@each_case(
+    *(
+        Case(dtype, group=2, dims=dims, causal=causal, **packing)
+        for packing in PACKINGS
+        for dtype, dims, causal in [(BF16, (128, 128), True), (FP16, (64, 64), False), (FP32, (20, 12), True)]
+    )
+)
+def test_packed_batches_and_used_lengths(case, device):
+    check(case, device)
+
+
+EMPTIES = (
+    {"queries": (0, 40, 0, 0, 70, 0)},
+    {"queries": (0, 0, 0), "margins": (2, 3)},
+    {"queries": (0, 0, 0)},
+    {"queries": (30, 0, 140), "keys": (0, 140, 0)},
+    {"queries": (2, 1), "keys": (0, 0)},
+    {"batch": 2, "queries": 40, "used": (0, 0)},
+    {"batch": 2, "queries": 3, "keys": 40, "used_k": (0, 40), "splits": 3},
+    {"queries": 140, "keys": 0},
+    {"queries": 1, "keys": 0, "splits": 2},
+    {"queries": 0, "keys": 140},
+    {"queries": 0},
+    {"batch": 0},
+    {"queries": 400, "keys": 30, "causal": True, "splits": 4},  # Whole tiles of rows see no key.
+    {"queries": 30, "keys": 400, "window": (3, 0), "splits": 7},  # No row sees whole tiles of keys.
+)
+
+
+@each_case(
+    *(
+        Case(dtype, group=2, lse_gradient=True, deterministic=deterministic, **empty)
+        for empty in EMPTIES
+        for dtype, deterministic in [(BF16, False), (FP16, True), (FP32, False)]
+    )
+)
+def test_empty_things(case, device):
+    check(case, device)
+
+
+@pytest.mark.paths("cuda-auto", "cuda-portable")
+@each_case(
+    *(Case(batch=5, queries=390, heads=13, group=2, dims=dims, causal=True) for dims in WIDTHS),
+    *(Case(queries=ragged(30, 600), heads=5, group=3, dims=dims, causal=True) for dims in WIDTHS),
+    Case(FP16, queries=ragged(40, 300), keys=ragged(40, 700, seed=1), heads=9, margins=(3, 200)),
+    Case(queries=ragged(40, 500), heads=8, dims=(128, 128), window=(70, 0), deterministic=True),
+    Case(queries=ragged(150, 40), keys=ragged(150, 300, seed=1), group=4, causal=True),
+    Case(batch=40, queries=200, used=ragged(40, 200), heads=7, dims=(128, 128), causal=True, splits=3),
+    Case(queries=1300, heads=1, group=16, dims=(128, 128), causal=True),  # A group is split across blocks.
+    Case(queries=1300, heads=1, group=16, dims=(128, 128), causal=True, deterministic=True),
+    Case(batch=9, queries=520, heads=4, group=8, dims=(128, 128), causal=True),  # One block sums a group.
+    Case(queries=130, keys=9000, heads=1, group=2, dims=(128, 128), causal=True),
+    Case(queries=9000, keys=130, heads=1, group=2, dims=(128, 128)),
+)
+def test_more_tiles_than_multiprocessors(case, device):
+    check(case, device)
