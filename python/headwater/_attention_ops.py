@@ -77,15 +77,21 @@ def _dropout(dropout: float | Dropout, q: Tensor) -> tuple[Tensor | None, float]
     return (None, 0.0) if dropout == 0 else (draw_dropout_state(q.device), dropout)
 
 
-# The library checks inputs before results, so these leave it to name a wrong rank.
+# The library checks inputs before results, so these leave it to name a wrong rank. Separate sizes are parsed
+# faster than a torch.Size.
 
 
 def _empty_o(q: Tensor, v: Tensor) -> Tensor:
-    return q.new_empty(q.shape[:3] + v.shape[-1:])
+    try:
+        batch, tokens, heads, _ = q.shape
+        _, _, _, value_dim = v.shape
+    except ValueError:
+        return q.new_empty(0)
+    return q.new_empty(batch, tokens, heads, value_dim)
 
 
 def _empty_lse(q: Tensor) -> Tensor:
-    return q.new_empty(q.shape[:3], dtype=torch.float32)
+    return q.new_empty(*(q.shape[:3] or (0,)), dtype=torch.float32)
 
 
 # Without a cache. The op always gives lse, which the backward pass needs.
