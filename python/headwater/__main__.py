@@ -16,6 +16,7 @@ import headwater
 from headwater import reference, runtime
 
 _TOKENS, _HEADS, _DIM = 256, 4, 128
+_KEY_HEADS, _PAGE_SIZE = 2, 16  # of attention
 
 # The largest relative L2 error of an output, and of a gradient.
 _LIMITS = {torch.float32: (2e-5, 1e-4), torch.bfloat16: (5e-3, 7e-3)}
@@ -46,6 +47,27 @@ def _rwkv7(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
     op: Op = library.rwkv7
     inputs = (x[name] for name in ("q", "w", "unit_k", "v", "kk", "rate"))
     return op(*inputs, initial_state=x["state"], low_rank="key_rate")
+
+
+def _attention(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
+    op: Op = library.attention
+    return op(x["q"], x["k"][:, :, :_KEY_HEADS], x["v"][:, :, :_KEY_HEADS], causal=True, output_lse=True)
+
+
+def _paged_attention(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
+    """Fills the last slot of a cache whose pages lie in reverse order."""
+    op: Op = library.attention
+    device = x["q"].device
+    page_table = torch.arange(_TOKENS // _PAGE_SIZE, device=device).flip(0)[None]
+    k_pages, v_pages = x["pages"]
+    cache = headwater.KVCache(k_pages, v_pages, torch.full((1,), _TOKENS - 1, device=device), page_table)
+    k, v = (x[name][:, :, :_KEY_HEADS] for name in "kv")
+    return op(x["q"], k, v, cache=cache, rotary=headwater.Rotary(x["cos"], x["sin"]), output_lse=True)
+
+
+def _merge(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
+    op: Op = library.merge_attention
+    return op([x["k"], x["v"]], x["lses"])
 
 
 def _gate(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
@@ -99,6 +121,11 @@ _CHECKS = (
     *_three_ways("gated_delta", _gated_delta),
     *_three_ways("dplr", _dplr),
     *_three_ways("rwkv7", _rwkv7),
+    Check("attention prefill", _attention),
+    Check("attention train", _attention, backward=True),
+    Check("attention decode", _paged_attention, tokens=1),
+    Check("merge_attention", _merge),
+    Check("merge_attention train", _merge, backward=True),
     Check("kda_gate", _gate),
     Check("kda_gate train", _gate, backward=True),
     Check("kda_gate_cumsum", _cumsum),
@@ -124,6 +151,16 @@ def _draw_inputs(tokens: int, dtype: torch.dtype) -> Inputs:
     }
 
 
+def _draw_attention_inputs(tokens: int, dtype: torch.dtype) -> Inputs:
+    angles = torch.arange(_TOKENS)[:, None] * 10000 ** -torch.arange(0, 1, 2 / _DIM)
+    return {
+        "pages": torch.randn(2, _TOKENS // _PAGE_SIZE, _PAGE_SIZE, _KEY_HEADS, _DIM).to(dtype),
+        "cos": angles.cos(),
+        "sin": angles.sin(),
+        "lses": torch.randn(2, 1, tokens, _HEADS),
+    }
+
+
 def _worst_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     errors = [(x.cpu().double() - y).norm() / y.norm() for x, y in zip(results, exact, strict=True)]
     return torch.stack(errors).max().item()  # unlike Python's max, this keeps a NaN
@@ -142,7 +179,7 @@ def _milliseconds(check: Check, inputs: Inputs) -> float:
 
 def _report(check: Check, dtype: torch.dtype, devices: Sequence[str]) -> int:
     """Prints a row for each device, and returns how many failed."""
-    inputs = _draw_inputs(check.tokens, dtype)
+    inputs = _draw_inputs(check.tokens, dtype) | _draw_attention_inputs(check.tokens, dtype)
     exact = check.run(reference, {name: x.double() for name, x in inputs.items()})
     limit = _LIMITS[dtype][check.backward]
     failures = 0
@@ -152,7 +189,7 @@ def _report(check: Check, dtype: torch.dtype, devices: Sequence[str]) -> int:
         passed = error <= limit
         failures += not passed
         print(
-            f"{check.name:<21}{device:<8}{str(dtype).removeprefix('torch.'):<10}{error:>8.1e}{limit:>9.0e}"
+            f"{check.name:<23}{device:<8}{str(dtype).removeprefix('torch.'):<10}{error:>8.1e}{limit:>9.0e}"
             f"{_milliseconds(check, moved):>9.3f}  {'ok' if passed else 'FAILED'}",
             flush=True,
         )
@@ -191,7 +228,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(
         f"\n{_TOKENS} tokens, {_HEADS} heads of {_DIM}. The error is the worst relative L2 against float64.\n"
     )
-    print(f"{'op':<21}{'device':<8}{'dtype':<10}{'error':>8}{'limit':>9}{'ms':>9}")
+    print(f"{'op':<23}{'device':<8}{'dtype':<10}{'error':>8}{'limit':>9}{'ms':>9}")
     failures = sum(_report(check, dtype, devices) for check in _CHECKS for dtype in _LIMITS)
     print(f"\nFailed checks: {failures}." if failures else "\nAll checks passed.")
     return 1 if failures else 0

@@ -13,9 +13,10 @@ from harness.paths import DEFAULT_PATHS
 import headwater as hw
 from headwater import __main__ as cli
 
-MIXERS = ("kda", "gated_delta", "dplr", "rwkv7")
+MIXERS = ("kda", "gated_delta", "dplr", "rwkv7", "attention")
 WAYS = ("prefill", "train", "decode")
-OPS = (*(f"{op} {way}" for op in MIXERS for way in WAYS), "kda_gate", "kda_gate train", "kda_gate_cumsum")
+OTHERS = ("merge_attention", "merge_attention train", "kda_gate", "kda_gate train", "kda_gate_cumsum")
+OPS = (*(f"{op} {way}" for op in MIXERS for way in WAYS), *OTHERS)
 
 
 def run_elsewhere(directory, *args, **variables):
