@@ -16,8 +16,7 @@ from tqdm import tqdm
 import headwater as hw
 from headwater import reference
 
-from .mixers import MIXERS
-from .model import LanguageModel
+from .model import MIXERS, LanguageModel
 
 BATCH = 16
 CONTEXT = 128
@@ -80,7 +79,7 @@ def evaluate(model: LanguageModel, text: Tensor) -> float:
 
 @torch.no_grad()
 def generate(model: LanguageModel, prompt: Tensor, count: int, temperature: float = 0.6) -> bytes:
-    """Read the prompt in one call. Every later call has one token, so it runs the decode kernel."""
+    """Read the prompt in one call. Every later call has one token, so it runs the decode kernels."""
     tokens, memories, generated = prompt[None].long(), None, bytearray()
     for _ in range(count):
         logits, memories = model(tokens, memories)
@@ -97,7 +96,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     has_gpu = hw.runtime.built_with_cuda() and torch.cuda.is_available()
     parser = argparse.ArgumentParser("python -m examples.demo", description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's own help text")
-    parser.add_argument("--mixer", choices=MIXERS, default="kda", help="default: %(default)s")
+    parser.add_argument(
+        "--mixer", choices=MIXERS, default="hybrid", help="default: a hybrid of KDA and attention"
+    )
     parser.add_argument("--steps", type=int, default=600, help="default: %(default)s")
     parser.add_argument("--prompt", help="default: the start of the text")
     parser.add_argument("--generate", type=int, default=400, metavar="BYTES", help="default: %(default)s")
@@ -128,14 +129,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         bar.set_postfix_str(f"{loss:.2f} bits per byte", refresh=False)
     print(f"Loss on held-out text: {before:.2f} -> {evaluate(model, held_out):.2f} bits per byte.")
 
-    print("\nThe first steps again, on the token-by-token definition:\n  step  headwater  reference")
+    print("\nThe first steps again, on the plain definition:\n  step  headwater  reference")
     expected = train(new_model(args.mixer, reference, args.device), training, args.steps)
     for step, (ours, theirs) in enumerate(zip(losses[:COMPARED_STEPS], expected, strict=False), start=1):
         print(f"{step:6}{ours:11.4f}{theirs:11.4f}")
 
     prompt = args.prompt.encode() if args.prompt else text[:32]
     sample = prompt + generate(model, as_tensor(prompt, args.device), args.generate)
-    print(f"\nGenerated through the decode kernel:\n\n{sample.decode(errors='replace')}")
+    print(f"\nGenerated through the decode kernels:\n\n{sample.decode(errors='replace')}")
 
 
 if __name__ == "__main__":

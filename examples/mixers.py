@@ -1,4 +1,4 @@
-"""A layer for each of Headwater's token mixers.
+"""A layer for each of Headwater's recurrent token mixers.
 
 In each, one call trains, reads a prompt and decodes. `op` is the function that the layer is named after, or
 anything with its signature.
@@ -167,12 +167,3 @@ class Rwkv7(nn.Module):
         bonus = (r * k * self.bonus).sum(-1, keepdim=True) * v
         mixed = self.norm(o.float().flatten(2).flatten(0, 1)).view_as(x) + bonus.flatten(2)
         return self.out(mixed * self.output_gate(x_gate)), Memory(window[:, -1:], state)
-
-
-# By the names of their ops.
-MIXERS: dict[str, Callable[[int, int, Op], nn.Module]] = {
-    "kda": Kda,
-    "gated_delta": GatedDelta,
-    "dplr": Dplr,
-    "rwkv7": Rwkv7,
-}

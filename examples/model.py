@@ -1,5 +1,7 @@
-"""A small byte-level language model, with any of Headwater's token mixers."""
+"""A small byte-level language model, with any of Headwater's token mixers or a hybrid of two."""
 
+from collections.abc import Callable
+from itertools import cycle, islice
 from types import ModuleType
 
 import torch
@@ -7,9 +9,21 @@ from torch import Tensor, nn
 
 import headwater as hw
 
-from .mixers import MIXERS, Memory
+from .attention import Attention, Past
+from .mixers import Dplr, GatedDelta, Kda, Memory, Rwkv7
 
 BYTES = 256
+
+# By the names of their ops.
+LAYERS: dict[str, Callable[..., nn.Module]] = {
+    "kda": Kda,
+    "gated_delta": GatedDelta,
+    "dplr": Dplr,
+    "rwkv7": Rwkv7,
+    "attention": Attention,
+}
+# The ops that a model's layers take in turn.
+MIXERS = {"hybrid": ("kda", "kda", "attention")} | {op: (op,) for op in LAYERS}
 
 
 class Block(nn.Module):
@@ -21,18 +35,18 @@ class Block(nn.Module):
             nn.RMSNorm(width), nn.Linear(width, 3 * width), nn.SiLU(), nn.Linear(3 * width, width)
         )
 
-    def forward(self, x: Tensor, memory: Memory | None) -> tuple[Tensor, Memory]:
+    def forward(self, x: Tensor, memory: Memory | Past | None) -> tuple[Tensor, Memory | Past]:
         mixed, updated = self.mixer(self.norm(x), memory)
         x = x + mixed
         return x + self.mlp(x), updated
 
 
 class LanguageModel(nn.Module):
-    """`mixer` names an op of `library`, which is headwater or headwater.reference."""
+    """`mixer` is one of MIXERS, and `library` is headwater or headwater.reference."""
 
     def __init__(
         self,
-        mixer: str = "kda",
+        mixer: str = "hybrid",
         library: ModuleType = hw,
         *,
         width: int = 128,
@@ -41,11 +55,15 @@ class LanguageModel(nn.Module):
     ) -> None:
         super().__init__()
         self.embedding = nn.Embedding(BYTES, width)
-        op = getattr(library, mixer)
-        self.blocks = nn.ModuleList(Block(width, MIXERS[mixer](width, heads, op)) for _ in range(layers))
+        ops = islice(cycle(MIXERS[mixer]), layers)
+        self.blocks = nn.ModuleList(
+            Block(width, LAYERS[op](width, heads, getattr(library, op))) for op in ops
+        )
         self.head = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, BYTES))
 
-    def forward(self, tokens: Tensor, memories: list[Memory] | None = None) -> tuple[Tensor, list[Memory]]:
+    def forward(
+        self, tokens: Tensor, memories: list[Memory | Past] | None = None
+    ) -> tuple[Tensor, list[Memory | Past]]:
         """Return logits for the byte after each of [batch, time] bytes, and memories to go on from."""
         updated = []
         # On a GPU, bf16 puts the model on tensor cores.

@@ -6,6 +6,7 @@ from itertools import islice
 import pytest
 import torch
 from examples import demo
+from examples.model import MIXERS
 from harness import accuracy
 from harness.paths import DEFAULT_PATHS
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.paths(*DEFAULT_PATHS)
 # The model computes in fp32 on the CPU, and in bf16 on a GPU.
 LIMITS = {"cpu": accuracy.FP32, "cuda": accuracy.ORDINARY}
 
-each_mixer = pytest.mark.parametrize("mixer", ["kda", "gated_delta", "dplr", "rwkv7"])
+each_mixer = pytest.mark.parametrize("mixer", ["hybrid", "kda", "gated_delta", "dplr", "rwkv7", "attention"])
 
 
 @pytest.fixture
@@ -46,27 +47,41 @@ def test_every_parameter_learns(mixer, text, device):
 @pytest.mark.paths("cpu-auto")
 @torch.no_grad()
 def test_decoding_gives_the_logits_of_one_long_call(mixer, text, device):
-    model, tokens = demo.new_model(mixer, hw, device), text[None, :80].long()
+    """The attention layer's cache has to grow twice, and the text outruns its window."""
+    model, tokens = demo.new_model(mixer, hw, device), text[None, :150].long()
     pieces, memories = [], None
-    for piece in tokens.split([70] + [1] * 10, dim=1):
+    for piece in tokens.split([70, 1, 1, 60] + [1] * 18, dim=1):
         logits, memories = model(piece, memories)
         pieces.append(logits)
     assert accuracy.relative_error(torch.cat(pieces, dim=1), model(tokens)[0]) < accuracy.FP32.output
+
+
+def record_lengths(name, monkeypatch):
+    """Returns a set that collects the time axis of each later call of an op."""
+    op, lengths = getattr(hw, name), set()
+    monkeypatch.setattr(
+        hw, name, lambda q, *args, **options: lengths.add(q.shape[1]) or op(q, *args, **options)
+    )
+    return lengths
+
+
+@pytest.mark.usefixtures("text")
+def test_the_default_model_has_kda_and_attention(device, monkeypatch):
+    kda, attention = record_lengths("kda", monkeypatch), record_lengths("attention", monkeypatch)
+    demo.main(["--steps=1", "--prompt=the", "--generate=2", f"--device={device}"])
+    assert kda == attention == {demo.CONTEXT, 3, 1}
 
 
 @each_mixer
 @pytest.mark.usefixtures("text")
 def test_learns_a_named_file_and_continues_a_prompt(mixer, device, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(demo, "COMPARED_STEPS", 1)
-    op, lengths = getattr(hw, mixer), set()
-    monkeypatch.setattr(
-        hw, mixer, lambda q, *args, **options: lengths.add(q.shape[1]) or op(q, *args, **options)
-    )
+    lengths = {name: record_lengths(name, monkeypatch) for name in MIXERS[mixer]}
     path = tmp_path / "river.txt"
     path.write_text("the river runs to the sea. " * 200)
     options = ["--steps=50", "--prompt=the river", "--generate=17", f"--mixer={mixer}", f"--device={device}"]
     demo.main([str(path), *options])
-    assert lengths == {demo.CONTEXT, len("the river"), 1}
+    assert lengths == {name: {demo.CONTEXT, len("the river"), 1} for name in lengths}
     out = capsys.readouterr().out
     before, after = map(float, re.search(r"([\d.]+) -> ([\d.]+) bits", out).groups())
     assert after < 1 < before
