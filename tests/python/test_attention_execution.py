@@ -88,10 +88,7 @@ def test_the_harness_poisons_memory_without_choosing_the_backward_pass(determini
     call = make_call(Case(queries=5)).to(device)
     with Recorder() as recorder:
         call.run(hw.attention if deterministic else None)
-    op, args = recorder.calls[-1]
-    assert (
-        dict(zip((x.name for x in op._schema.arguments), args, strict=True))["deterministic"] == deterministic
-    )
+    assert recorder.argument("deterministic") == deterministic
     assert torch.empty(3, device=device).isnan().all()
 
 

@@ -96,5 +96,5 @@ def test_heads_that_differ_widely(case, device):
 @pytest.mark.xfail(reason="the backward pass reads o as it was rounded", raises=pytest.fail.Exception)
 @each_case(Case(queries=40, keys=1, dropout=0.1), Case(FP16, queries=40, keys=1, dropout=0.1))
 def test_score_gradients_that_cancel(case, device):
-    """A score's gradient is its weight times d_o . (v - o), which all but cancels if one key has the weight."""
+    """A score's gradient is its weight times d_o . (v - o), which cancels if one key has all the weight."""
     check(case, device)

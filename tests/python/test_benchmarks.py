@@ -83,7 +83,13 @@ def test_a_peer_that_cannot_run_a_workload_says_why(run, capsys):
 
 
 @pytest.mark.paths(*DEFAULT_PATHS)
-@pytest.mark.parametrize("name", [w.name for w in attention_workloads.SPEED if not w.dropout])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("attn-causal-train", "attn-full", "attn-varlen-train", "attn-window1k-train", "attn-softcap"),
+        *("attn-prefix-page16", "decode-attn-ragged", "decode-attn-long", "cpu-attn-decode"),
+    ],
+)
 def test_attention_peers_compute_what_we_do_or_decline(name, device):
     workload = replace(shrunk(BY_NAME[name], device), dim=64, value_dim=None)
     inputs = draw(workload)

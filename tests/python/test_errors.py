@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from harness.errors import ANY_FLOAT, each_error, each_mode, offsets, place, refusal, wrong, wrong_shape
 from harness.paths import DEFAULT_PATHS
 from torch import zeros
 
@@ -11,7 +12,6 @@ import headwater as hw
 
 pytestmark = pytest.mark.paths(*DEFAULT_PATHS)
 
-ANY_FLOAT = "float32, float16 or bfloat16"
 ANY_DTYPE = f"{ANY_FLOAT} for values, and int32 or int64 for offsets"
 
 # B = 1, T = 5, H = 2, HV = 4, K = 8 and V = 6. DPLR and RWKV-7 have no HV.
@@ -29,25 +29,8 @@ CALLS = {"kda": KDA, "gated_delta": GATED_DELTA, "dplr": DPLR, "rwkv7": RWKV7}
 GATE = {"raw": zeros(1, 5, 4, 8)}
 
 
-def offsets(*values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def wrong(error, message, **changes):
-    return changes, error, message
-
-
-def wrong_shape(name, shape, wanted, **others):
-    return wrong(ValueError, f"{name} has shape {shape}; expected {wanted}", **{name: zeros(shape)}, **others)
-
-
 def wrong_gate(error, message, **fields):
     return wrong(error, message, gate=hw.Gate(**fields))
-
-
-def each_error(errors):
-    ids = [message.partition(";")[0] for *_, message in errors]
-    return pytest.mark.parametrize(("changes", "error", "message"), errors, ids=ids)
 
 
 # fmt: off
@@ -158,25 +141,6 @@ CUMSUM_ERRORS = [
     wrong(TypeError, "scale is None; expected a float", scale=None),
 ]
 # fmt: on
-
-
-def place(value, device, training):
-    if isinstance(value, hw.Gate):
-        return hw.Gate(*(place(field, device, training) for field in vars(value).values()))
-    if not isinstance(value, torch.Tensor):
-        return value
-    return value.to(device, copy=True).requires_grad_(training and value.is_floating_point())
-
-
-def refusal(op, arguments, error, device, training=False):
-    """The message of the error that the call must raise."""
-    placed = {name: place(value, device, training) for name, value in arguments.items()}
-    with hw.runtime.override(check=True), pytest.raises(error) as caught:
-        op(**placed)
-    return str(caught.value)
-
-
-each_mode = pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 
 
 @each_mode

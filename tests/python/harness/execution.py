@@ -18,6 +18,11 @@ class Recorder(TorchDispatchMode):
             self.calls.append((op, args))
         return op(*args, **(kwargs or {}))
 
+    def argument(self, name):
+        """Of the last call."""
+        op, args = self.calls[-1]
+        return args[[argument.name for argument in op._schema.arguments].index(name)]
+
     def check_ops(self):
         """Hold each op's schema and fake results to what it really did."""
         for op, args in self.calls:
