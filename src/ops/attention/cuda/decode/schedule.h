@@ -33,7 +33,7 @@ struct Load {
 struct Schedule {
   int step_keys = 0;
   int tile_queries = 0;
-  int teams = 0;
+  int teams = 1;
   int splits = 0;          // the most parts of a tile; 0 cuts at the ends of the stretches
   int query_slots = 0;     // the slots set aside for the parts of one query
   std::int64_t slots = 0;  // in all, each for one part of one query; 0 if no tile is ever cut
@@ -46,8 +46,8 @@ struct Schedule {
 
     const int most_steps = s.steps_for(static_cast<int>(problem.most_keys()), problem.mask);
     const std::int64_t longest_line = queries.block_capacity(s.tile_queries) * (kSetupSteps + most_steps);
-    s.teams = static_cast<int>(std::clamp<std::int64_t>(warps / problem.key_heads, 1,
-                                                        ceil_div<std::int64_t>(longest_line, kLeastSteps)));
+    const std::int64_t useful_teams = ceil_div<std::int64_t>(longest_line, kLeastSteps);
+    s.teams = std::max(static_cast<int>(std::min<std::int64_t>(warps / problem.key_heads, useful_teams)), 1);
 
     const int most_parts =
         std::min(problem.splits > 0 ? problem.splits : s.teams, ceil_div(most_steps, kLeastSteps));
