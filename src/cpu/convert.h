@@ -9,6 +9,17 @@ namespace headwater::cpu::HW_ISA {
 
 using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
+// Spelled out, because GCC would extend each half of the vector alone.
+HW_INLINE Bits extend(Shorts x) {
+#if defined(__AVX512F__)
+  return __builtin_bit_cast(Bits, _mm512_maskz_cvtepu16_epi32(0xffff, __builtin_bit_cast(__m256i, x)));
+#elif defined(__AVX2__)
+  return __builtin_bit_cast(Bits, _mm256_cvtepu16_epi32(__builtin_bit_cast(__m128i, x)));
+#else
+  return __builtin_convertvector(x, Bits);
+#endif
+}
+
 struct Float32 {
   using Element = float;
   using Packed = Vec;
@@ -21,7 +32,7 @@ struct BFloat16 {
   using Element = std::uint16_t;
   using Packed = Shorts;
 
-  static HW_INLINE Vec widen(Shorts x) { return from_bits(__builtin_convertvector(x, Bits) << 16); }
+  static HW_INLINE Vec widen(Shorts x) { return from_bits(extend(x) << 16); }
 
   static HW_INLINE Shorts narrow(Vec x) {
     const Bits bits = to_bits(x);

@@ -15,17 +15,19 @@ HW_INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
   }
 }
 
+inline constexpr float kLog2E = 1.44269504F;
+
+// Adding this rounds to an integer n, and leaves the biased exponent of 2^n in the low bits.
+inline constexpr float kRounder = 0x1.8p23F + 127.0F;
+
 // exp(x) = power * (1 + fraction), with a power of two and |fraction| < 0.42.
 struct ExpParts {
   Vec power, fraction;
 };
 
 HW_INLINE ExpParts exp_parts(Vec x) {
-  constexpr float kLog2E = 1.44269504F;
   constexpr float kLn2High = 0x1.62ep-1F;  // short enough for n * kLn2High to be exact
   constexpr float kLn2Low = 3.19461849e-5F;
-  // Adding this rounds to an integer n, and leaves the biased exponent of 2^n in the low bits.
-  constexpr float kRounder = 0x1.8p23F + 127.0F;
 
   x = at_most(at_least(x, -88.0F), 89.0F);  // n = -127 encodes 0, and n = 128 infinity
   const Vec rounded = fma(kLog2E, x, splat(kRounder));
@@ -39,6 +41,16 @@ HW_INLINE ExpParts exp_parts(Vec x) {
 HW_INLINE Vec exp(Vec x) {
   const ExpParts parts = exp_parts(x);
   return parts.power * (1.0F + parts.fraction);
+}
+
+// A cheaper exp for a softmax, where x is at most about 0. It is good to 3 + |x| ulp, which is as much as the
+// rounding of x costs anyway. The polynomial is the minimax one for 2^r that is exact at 0.
+HW_INLINE Vec exp_weight(Vec x) {
+  x = at_least(x, -88.0F);
+  const Vec rounded = fma(kLog2E, x, splat(kRounder));
+  const Vec r = fma(kLog2E, x, kRounder - rounded);
+  return from_bits(to_bits(rounded) << 23) *
+         polynomial(r, 1.0F, 0.693147004F, 0.240222424F, 0.0555073358F, 0.00967151579F, 0.00132647355F);
 }
 
 // exp(x) = whole + rest, where whole is 1 near x = 0 and 0 elsewhere. A decay just below 1 loses most of its

@@ -1,6 +1,7 @@
 // Products of matrices with any number of rows, on the largest tiles that the registers hold.
 //
 // As in gemm.h, each sum runs in order of depth, so an element's bits do not depend on the shape round it.
+// Each product keeps memory busy with `upcoming`.
 #pragma once
 
 #include "cpu/gemm.h"

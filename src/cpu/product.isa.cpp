@@ -10,6 +10,11 @@ constexpr int kMostVectors = kRegisters / 8;
 // The rows of A that stay in the first-level cache while the panels of B pass by.
 constexpr int kStripRows = 4 * kMostRows;
 
+// A product prefetches as much as B would take in 16 bits, evenly. With few rows that is a lot for each tile,
+// and longer bursts would stall it.
+constexpr int kElementsPerLine = 32;
+constexpr int kBurstLines = 8;
+
 template <typename Left, typename Finish>
 struct Product {
   ProductShape shape;
@@ -34,10 +39,13 @@ struct Product {
 
   template <int kVectors, int kRows>
   void panel(int row, int end, int col) const {
+    const int stretch = ceil_div(kBurstLines * kElementsPerLine * shape.rows, kRows * kVectors * kLanes);
     for (; row + kRows <= end; row += kRows) {
-      upcoming.fetch(kVectors * kLanes * shape.depth / 64);
       Tile<kVectors, kRows> tile{row, col};
-      tile.add(a, b, 0, shape.depth);
+      for (int step = 0; step < shape.depth; step += stretch) {
+        upcoming.fetch(kBurstLines);
+        tile.add(a, b, step, step + stretch < shape.depth ? step + stretch : shape.depth);
+      }
       tile.finish(finish);
     }
     if constexpr (kRows > 1) panel<kVectors, (kRows > 2 ? kRows - 2 : 1)>(row, end, col);

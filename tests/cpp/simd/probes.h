@@ -8,7 +8,16 @@
 
 namespace headwater::cpu {
 
-enum class Function : std::uint8_t { kExp, kExpWhole, kExpRest, kSigmoid, kSigmoidSlope, kSoftplus, kTanh };
+enum class Function : std::uint8_t {
+  kExp,
+  kExpWhole,
+  kExpRest,
+  kExpWeight,
+  kSigmoid,
+  kSigmoidSlope,
+  kSoftplus,
+  kTanh
+};
 
 HW_DECLARE_FOR_EACH_ISA(int probe_lanes();
 

@@ -17,6 +17,8 @@ float probe_function(Function function, float x, int lane) {
       return split_exp(input).whole[lane];
     case Function::kExpRest:
       return split_exp(input).rest[lane];
+    case Function::kExpWeight:
+      return exp_weight(input)[lane];
     case Function::kSigmoid:
       return sigmoid(input)[lane];
     case Function::kSigmoidSlope:

@@ -56,6 +56,16 @@ TEST_P(Simd, Exp) {
   for (const float x : {89.0F, 1e4F, kInfinity}) EXPECT_EQ(call(Function::kExp, x), kInfinity) << x;
 }
 
+TEST_P(Simd, ExpWeight) {
+  for (int step = -87'000; step <= 1'000; ++step) {
+    const float x = 1e-3F * static_cast<float>(step);
+    ASSERT_NEAR(call(Function::kExpWeight, x) / std::exp(double{x}), 1.0, (3 + std::abs(x)) * kEpsilon)
+        << "at " << x;
+  }
+  EXPECT_EQ(call(Function::kExpWeight, 0.0F), 1.0F);
+  for (const float x : {-88.0F, -1e30F, -kInfinity}) EXPECT_EQ(call(Function::kExpWeight, x), 0.0F) << x;
+}
+
 TEST_P(Simd, SplitExpKeepsTheDigitsOfASlowDecay) {
   for (const float x : {-1e-12F, -1e-7F, -1e-4F, -0.3F}) {
     EXPECT_EQ(call(Function::kExpWhole, x), 1.0F) << x;
@@ -89,7 +99,8 @@ TEST_P(Simd, Softplus) {
 }
 
 TEST_P(Simd, Tanh) {
-  for (float x = 1e-30F; x < 100.0F; x *= -1.001F) {
+  for (int step = -70'000; step < 5'000; ++step) {
+    const auto x = static_cast<float>(std::pow(-1.001, step));
     ASSERT_NEAR(call(Function::kTanh, x) / std::tanh(double{x}), 1.0, 3 * kEpsilon) << "at " << x;
   }
   EXPECT_EQ(call(Function::kTanh, 0.0F), 0.0F);
@@ -98,8 +109,9 @@ TEST_P(Simd, Tanh) {
 }
 
 TEST_P(Simd, FunctionsPassNanOn) {
-  for (const Function function : {Function::kExp, Function::kExpRest, Function::kSigmoid,
-                                  Function::kSigmoidSlope, Function::kSoftplus, Function::kTanh}) {
+  for (const Function function :
+       {Function::kExp, Function::kExpRest, Function::kExpWeight, Function::kSigmoid, Function::kSigmoidSlope,
+        Function::kSoftplus, Function::kTanh}) {
     EXPECT_TRUE(std::isnan(call(function, std::nanf("")))) << static_cast<int>(function);
   }
 }

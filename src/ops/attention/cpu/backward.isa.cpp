@@ -16,7 +16,7 @@ using headwater::cpu::head_rows;
 void read_row_terms(const Problem& problem, const Backward& gradients, const QueryBlock& block,
                     const BackwardScratch& scratch) {
   const int values = padded(problem.value_dim);
-  const Matrix o = scratch.v;  // which is free until the first tile
+  const Matrix o = scratch.key_rows;  // which is free until the first tile
   for (int row = 0; row < block.rows(); ++row) {
     const int head = block.first_head() + row % block.group;
     read(head_rows(gradients.o, block.extent.queries.batch, block.token(row / block.group), head, 1,
@@ -37,7 +37,7 @@ void differentiate(const Problem& problem, const Scorer& scorer, const KeyTile& 
     const float lse = scratch.lse[row];
     const float delta = scratch.delta[row];
     for (int col = 0; col < tile.cols(); col += kLanes) {
-      Vec weights = exp(load(scores + col) - lse);
+      Vec weights = exp_weight(load(scores + col) - lse);
       Vec d_weights = load(d_scores + col);
       Vec slopes = problem.scale * weights;
       if (problem.softcap > 0.0F) slopes *= load(scratch.cap_slopes[row] + col);
@@ -70,12 +70,11 @@ void backward_block(const Problem& problem, const Backward& gradients, const Que
     Prefetcher& upcoming = scorer.upcoming;
 
     scorer.score(tile, scratch.cap_slopes);
-    scorer.read_keys(problem.v, problem.value_dim, tile, scratch.v);
-    transpose(scratch.v, scratch.v_by_channel, tile.cols(), values);
-    set_product({tile.rows, tile.cols(), problem.value_dim}, 1.0F, d_o, scratch.v_by_channel, d_scores,
-                upcoming);
+    const Matrix v = scorer.key_columns(problem.v, problem.value_dim, tile);
+    set_product({tile.rows, tile.cols(), problem.value_dim}, 1.0F, d_o, v, d_scores, upcoming);
     differentiate(problem, scorer, tile, scratch);
-    add_product({tile.rows, channels, tile.keys}, d_scores, scratch.k, scratch.dq.from(first), upcoming);
+    const Matrix k = scorer.key_rows(problem.k, problem.key_dim, tile);
+    add_product({tile.rows, channels, tile.keys}, d_scores, k, scratch.dq.from(first), upcoming);
 
     turn.wait_for(tile);
     add_product({tile.keys, channels, tile.rows}, Transposed{d_scores}, scratch.q.from(first),

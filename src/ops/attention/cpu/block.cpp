@@ -25,9 +25,9 @@ void draw_pair(const DropoutBits& bits, int query, int key, std::uint16_t* const
 
 KeyTile QueryBlock::tile_at(int first_key) const {
   const Interval some{first_key, std::min(first_key + kTileKeys, keys.end)};
+  if (some.size() == 0) return {};
   const Interval seeing = extent.queries_seeing(some);
   const Interval own{std::max(seeing.begin - first_query, 0), std::min(seeing.end - first_query, queries)};
-  if (some.size() == 0) return {};
   return {first_key, some.size(), own.begin * group, own.size() * group};
 }
 

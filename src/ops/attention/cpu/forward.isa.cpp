@@ -10,6 +10,10 @@
 namespace headwater::attention::cpu::HW_ISA {
 namespace {
 
+HW_INLINE void scale_row(float* row, int cols, Vec factor) {
+  for (int col = 0; col < cols; col += kLanes) store(row + col, factor * load(row + col));
+}
+
 void raise_peaks(const KeyTile& tile, int values, const ForwardScratch& scratch) {
   for (int row = tile.first_row; row < tile.end_row(); ++row) {
     const float* const scores = scratch.scores[row];
@@ -31,7 +35,7 @@ void exponentiate(const KeyTile& tile, const ForwardScratch& scratch) {
     const float peak = origin(scratch.peaks[row]);
     Vec total{};
     for (int col = 0; col < tile.cols(); col += kLanes) {
-      const Vec weights = exp(load(scores + col) - peak);
+      const Vec weights = exp_weight(load(scores + col) - peak);
       store(scores + col, weights);
       total += weights;
     }
@@ -71,33 +75,13 @@ void forward_block(const Problem& problem, const Forward& results, const QueryBl
     raise_peaks(tile, values, scratch);
     exponentiate(tile, scratch);
     if (problem.dropout) drop(scorer, tile, scratch.scores);
-    scorer.read_keys(problem.v, problem.value_dim, tile, scratch.v);
-    add_product({tile.rows, values, tile.keys}, scratch.scores.from(tile.first_row), scratch.v,
+    const Matrix v = scorer.key_rows(problem.v, problem.value_dim, tile);
+    add_product({tile.rows, values, tile.keys}, scratch.scores.from(tile.first_row), v,
                 scratch.o.from(tile.first_row), scorer.upcoming);
   }
 
   normalise(problem, block, scratch, results.lse);
   scorer.write_rows(scratch.o, results.o, problem.value_dim);
-}
-
-void weigh_block(const Problem& problem, const Probabilities& results, const QueryBlock& block,
-                 const ScoreScratch& scratch) {
-  Scorer scorer(problem, block, scratch);
-  for (KeyTile tile = block.first_tile(); tile; tile = block.tile_after(tile)) {
-    scorer.score(tile);
-    for (int row = tile.first_row; row < tile.end_row(); ++row) {
-      const float lse = origin(*block.element(results.lse, row));
-      for (int col = 0; col < tile.cols(); col += kLanes) {
-        const Vec scores = load(scratch.scores[row] + col);
-        Vec weights = exp(scores - lse);
-        if (problem.dropout) weights = scorer.kept(tile, row, col) ? weights : -weights;
-        store(scratch.scores[row] + col, scores == -kInfinity ? Vec{} : weights);
-      }
-      const std::int64_t stride = results.weights.stride[3];
-      float* const first = block.element(results.weights, row) + tile.first_key * stride;
-      write(scratch.scores.from(row), {first, DType::kFloat32, 1, tile.keys, 0, stride});
-    }
-  }
 }
 
 }  // namespace headwater::attention::cpu::HW_ISA

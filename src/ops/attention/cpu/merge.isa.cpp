@@ -2,8 +2,9 @@
 //
 //   lse = log(sum_p exp(lse_p))        o = sum_p w_p o_p
 //   d_o_p = w_p d_o                    d_lse_p = w_p (d_o . (o_p - o) + d_lse)
+#include "cpu/copy.h"
 #include "ops/attention/cpu/kernels.h"
-#include "ops/attention/cpu/scorer.h"
+#include "ops/attention/cpu/weights.h"
 
 namespace headwater::attention::cpu::HW_ISA {
 namespace {

@@ -5,6 +5,7 @@ namespace {
 
 using headwater::cpu::address;
 using headwater::cpu::head_rows;
+using headwater::cpu::kMaxLanes;
 using headwater::cpu::Slice;
 using headwater::cpu::token_rows;
 
@@ -49,8 +50,18 @@ void Scorer::for_each_run(const View& view, int dim, const KeyTile& tile, Body b
   }
 }
 
-void Scorer::read_keys(const View& view, int dim, const KeyTile& tile, Matrix to) const {
-  for_each_run(view, dim, tile, [&](const Slice& rows, int key) { read(rows, to.from(key)); });
+Matrix Scorer::key_rows(const View& view, int dim, const KeyTile& tile) const {
+  for_each_run(view, dim, tile, [&](const Slice& rows, int key) { read(rows, scratch_.key_rows.from(key)); });
+  return scratch_.key_rows;
+}
+
+// A few keys at a time, so that their rows stay in the first-level cache.
+Matrix Scorer::key_columns(const View& view, int dim, const KeyTile& tile) const {
+  for (int key = 0; key < tile.keys; key += kMaxLanes) {
+    const KeyTile few{tile.first_key + key, tile.keys - key < kMaxLanes ? tile.keys - key : kMaxLanes};
+    transpose(key_rows(view, dim, few), scratch_.key_columns.from(0, key), kMaxLanes, padded(dim));
+  }
+  return scratch_.key_columns;
 }
 
 void Scorer::prefetch(const KeyTile& tile) {
@@ -61,14 +72,13 @@ void Scorer::prefetch(const KeyTile& tile) {
 }
 
 void Scorer::score(const KeyTile& tile, Matrix cap_slopes) {
-  read_keys(problem_.k, problem_.key_dim, tile, scratch_.k);
-  transpose(scratch_.k, scratch_.k_by_channel, tile.cols(), padded(problem_.key_dim));
+  const Matrix k = key_columns(problem_.k, problem_.key_dim, tile);
   prefetch(block_.tile_after(tile));
 
   const bool capped = problem_.softcap > 0.0F;
   set_product({tile.rows, tile.cols(), problem_.key_dim},
-              capped ? problem_.scale / problem_.softcap : problem_.scale, scratch_.q.from(tile.first_row),
-              scratch_.k_by_channel, scratch_.scores.from(tile.first_row), upcoming);
+              capped ? problem_.scale / problem_.softcap : problem_.scale, scratch_.q.from(tile.first_row), k,
+              scratch_.scores.from(tile.first_row), upcoming);
   if (capped) apply_softcap(tile, cap_slopes);
   if (problem_.alibi_slopes) add_alibi(tile);
   apply_mask(tile);

@@ -1,5 +1,7 @@
 #include "ops/attention/cpu/scratch.h"
 
+#include <algorithm>
+
 namespace headwater::attention::cpu {
 namespace {
 
@@ -12,9 +14,10 @@ int most_rows(const Problem& problem) { return block_queries(problem) * problem.
 
 ScoreScratch take_score_scratch(Arena& arena, const Problem& problem) {
   const int rows = most_rows(problem);
+  const int dim = std::max(problem.key_dim, problem.value_dim);
   return {.q = take_matrix(arena, rows, problem.key_dim),
-          .k = take_matrix(arena, kTileKeys, problem.key_dim),
-          .k_by_channel = take_matrix(arena, padded(problem.key_dim), kTileKeys),
+          .key_rows = take_matrix(arena, kTileKeys, dim),
+          .key_columns = take_matrix(arena, padded(dim), kTileKeys),
           .scores = take_matrix(arena, rows, kTileKeys),
           .slopes = take_matrix(arena, 1, problem.group()),
           .bits = {arena.take<std::uint16_t>(problem.dropout ? std::int64_t{rows} * TileBits::kStride : 0)}};
@@ -23,7 +26,6 @@ ScoreScratch take_score_scratch(Arena& arena, const Problem& problem) {
 ForwardScratch take_forward_scratch(Arena& arena, const Problem& problem) {
   const int rows = most_rows(problem);
   ForwardScratch scratch{take_score_scratch(arena, problem)};
-  scratch.v = take_matrix(arena, kTileKeys, problem.value_dim);
   scratch.o = take_matrix(arena, rows, problem.value_dim);
   scratch.totals = take_matrix(arena, rows, kMaxLanes);
   scratch.peaks = arena.take<float>(rows);
@@ -33,8 +35,6 @@ ForwardScratch take_forward_scratch(Arena& arena, const Problem& problem) {
 BackwardScratch take_backward_scratch(Arena& arena, const Problem& problem) {
   const int rows = most_rows(problem);
   BackwardScratch scratch{take_score_scratch(arena, problem)};
-  scratch.v = take_matrix(arena, kTileKeys, problem.value_dim);
-  scratch.v_by_channel = take_matrix(arena, padded(problem.value_dim), kTileKeys);
   scratch.d_o = take_matrix(arena, rows, problem.value_dim);
   scratch.dq = take_matrix(arena, rows, problem.key_dim);
   scratch.d_scores = take_matrix(arena, rows, kTileKeys);

@@ -10,22 +10,21 @@ namespace headwater::attention::cpu {
 
 // What every pass needs to find a tile's scores.
 struct ScoreScratch {
-  Matrix q, k;
-  Matrix k_by_channel;  // K^T
-  Matrix scores;        // and then the weights
-  Matrix slopes;        // ALiBi's: one row with a lane per head of the group
+  Matrix q;
+  Matrix key_rows;     // K or V, whichever is needed next, so as to fill less of the cache
+  Matrix key_columns;  // likewise K^T or V^T
+  Matrix scores;       // and then the weights
+  Matrix slopes;       // ALiBi's: one row with a lane per head of the group
   TileBits bits;
 };
 
 struct ForwardScratch : ScoreScratch {
-  Matrix v, o;
+  Matrix o;
   Matrix totals;  // a vector for each row, whose lanes add up to the sum of its weights
   float* peaks;   // each row's largest score
 };
 
 struct BackwardScratch : ScoreScratch {
-  Matrix v;
-  Matrix v_by_channel;  // V^T
   Matrix d_o, dq;
   Matrix d_scores;    // dP, and then dS
   Matrix cap_slopes;  // the softcap's derivative at each score
