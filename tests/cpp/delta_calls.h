@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpp/delta_definition.h"
+#include "cpp/poisoned.h"
 #include "headwater/dplr.h"
 #include "headwater/gated_delta.h"
 #include "headwater/kda.h"
@@ -20,24 +21,6 @@ struct Computed {
   Floats o, state, dq, dk, dv, dg, dbeta, da, db, d_state, d_a_log, d_dt_bias;
 
   bool operator==(const Computed&) const = default;
-};
-
-// Aligned memory that reads as NaN until it is written.
-class Poisoned {
- public:
-  explicit Poisoned(std::size_t bytes) : lines_(bytes / sizeof(Line) + 1), bytes_(bytes) {
-    for (Line& line : lines_) std::ranges::fill(line.values, NAN);
-  }
-
-  Buffer buffer() { return {lines_.data(), bytes_}; }
-
- private:
-  struct alignas(kBufferAlignment) Line {
-    float values[kBufferAlignment / sizeof(float)];
-  };
-
-  std::vector<Line> lines_;
-  std::size_t bytes_;
 };
 
 class DeltaCall {
