@@ -1,0 +1,247 @@
+// The gradients of a thread block's own tokens, summed over the tokens that they meet:
+//
+//   owning queries:  s   = q k^T    dp   = d_o v^T    dq += ds k
+//   owning keys:     s^T = k q^T    dp^T = v d_o^T    dk += ds^T q    dv += p^T d_o
+//
+// with p and ds as in score_gradients.cuh. So either side has a pair of tensors, (q, d_o) or (k, v), and the
+// two kernels differ only in which pair stays in shared memory and which streams past it. Each warp keeps the
+// sums of 16 rows in registers. Nothing is summed across thread blocks, at the price of computing s and dp
+// twice.
+#pragma once
+
+#include "cuda/launch.h"
+#include "ops/attention/cuda/portable/job.cuh"
+#include "ops/attention/cuda/portable/rows.cuh"
+#include "ops/attention/cuda/portable/statistics.cuh"
+#include "ops/attention/cuda/score_gradients.cuh"
+
+namespace headwater::attention::cuda::portable {
+
+struct GradientParams {
+  Problem problem;
+  Schedule schedule;
+  Scoring scoring;
+  TokenView rows[2], columns[2];  // the two pairs
+  TokenView gradients[2];         // dq alone, or dk and dv
+  StatisticsTable statistics;
+};
+
+template <Owns kSide, typename T, int kWidth>
+class Differentiate {
+ public:
+  static constexpr bool kOwnsKeys = kSide == Owns::kKeys;
+  static constexpr int kRowBytes = kWidth * sizeof(T);
+  static constexpr int kWarps = kRowBytes <= 512 ? 4 : 2;
+  static constexpr int kStages = kRowBytes <= 512 ? 2 : 1;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kRows = kWarps * kFragmentSize;
+  static constexpr int kCount = kIsFp32<T> ? 1 : 512 / kRowBytes;  // fragments in a block of columns
+  static constexpr int kColumns = kCount * kFragmentSize;
+  // Where a warp's registers cannot hold both dk and dv, each gets a thread block of its own.
+  static constexpr int kParts = kOwnsKeys && kWidth > 128 ? 2 : 1;
+  static constexpr int kSums = kOwnsKeys && kParts == 1 ? 2 : 1;
+
+  struct Stage {
+    Matrix<T, kColumns, kWidth> pair[2];
+    Statistics statistics[kCount];  // if the columns are queries
+  };
+
+  struct Inputs {
+    Matrix<T, kRows, kWidth> pair[2];
+    Stage stages[kStages];
+  };
+
+  struct Shared {
+    union {
+      Inputs inputs;
+      Outlet<kWidth> outlets[kWarps];
+    };
+    Job<kSide, kWarps, kFragmentSize> job;
+  };
+  static_assert(sizeof(Shared) <= kPortableSharedBytes);
+
+  HW_DEVICE Differentiate(const GradientParams& params, Shared& shared)
+      : params_(params),
+        shared_(shared),
+        statistics_(params.statistics.of_sequence(params.problem, shared.job.sequence)) {}
+
+  HW_DEVICE void sum_over_columns() {
+    const auto& job = shared_.job;
+    Stage* const stages = shared_.inputs.stages;
+    Step step{job.column_heads.begin, job.columns.begin};
+    fetch_rows();
+    fetch_columns(stages[0], step);
+    for (int stage = 0; step.head < job.column_heads.end; stage ^= kStages - 1) {
+      wait_for_copies();
+      __syncthreads();  // this stage is here, and the other is used up
+      const bool last_of_head = step.column + kColumns >= job.columns.end;
+      const Step next =
+          last_of_head ? Step{step.head + 1, job.columns.begin} : Step{step.head, step.column + kColumns};
+      if constexpr (kStages == 2) fetch_columns(stages[stage ^ 1], next);
+      if (job.meets_any(warp_, step.columns())) add_block(stages[stage], step);
+      if constexpr (kStages == 1) {
+        __syncthreads();  // the only stage is used up
+        fetch_columns(stages[0], next);
+      }
+      step = next;
+    }
+    __syncthreads();  // the outlets take the inputs' place
+  }
+
+  HW_DEVICE void write_results() const {
+    const auto& job = shared_.job;
+#pragma unroll
+    for (int sum = 0; sum < kSums; ++sum) {
+      const TokenView& gradient = params_.gradients[is_dv(sum)];
+      const float factor = is_dv(sum) ? params_.problem.dropout.gain : params_.scoring.scale;
+      shared_.outlets[warp_].write(sums_[sum][0], {{factor, factor}}, gradient, job.row_count - first_row(),
+                                   [&](int row) { return job.offset(gradient.view, first_row() + row); });
+    }
+  }
+
+ private:
+  using Scores = Fragment[kCount];
+
+  // One block of columns.
+  struct Step {
+    int head, column;
+    HW_DEVICE Interval columns() const { return {column, column + kColumns}; }
+  };
+
+  HW_DEVICE int first_row() const { return warp_ * kFragmentSize; }
+  HW_DEVICE bool is_dv(int sum) const { return (kParts == 2 ? shared_.job.part : sum) == 1; }
+
+  HW_DEVICE void fetch_rows() {
+    const auto& job = shared_.job;
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      gather_rows<kThreads>(shared_.inputs.pair[i], params_.rows[i], job.row_count,
+                            [&](int row) { return job.offset(params_.rows[i].view, row); });
+    }
+    if constexpr (!kOwnsKeys) {
+#pragma unroll
+      for (int slot = 0; slot < 2; ++slot) {
+        const int row = first_row() + Fragment::row(2 * slot);
+        if (row >= job.row_count) continue;
+        Statistics& own = statistics_[params_.statistics.offset(job.head(row), job.token(row))];
+        lse_.x[slot] = own.lse.at(job.token(row) % Statistics::kQueries);
+        delta_.x[slot] = own.delta.at(job.token(row) % Statistics::kQueries);
+      }
+    }
+  }
+
+  // Does nothing past the last step.
+  HW_DEVICE void fetch_columns(Stage& stage, const Step& step) const {
+    const auto& job = shared_.job;
+    if (step.head == job.column_heads.end) return;
+    const Interval tokens{step.column, job.columns.end};
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      fetch_tokens<kThreads>(stage.pair[i], params_.columns[i], job.column_span(), tokens, step.head);
+    if constexpr (kOwnsKeys) {
+      constexpr unsigned kPieces = sizeof(Statistics) / sizeof(uint4);
+      const unsigned piece = thread_id();
+      if (piece >= kCount * kPieces) return;
+      const Statistics* first = statistics_ + params_.statistics.offset(step.head, step.column);
+      copy_async(reinterpret_cast<uint4*>(stage.statistics) + piece,
+                 reinterpret_cast<const uint4*>(first) + piece,
+                 static_cast<int>(piece / kPieces) * Statistics::kQueries < tokens.size());
+    }
+  }
+
+  HW_DEVICE void add_block(const Stage& stage, const Step& step) {
+    const auto& rows = shared_.inputs.pair;
+    const int key_dim = params_.problem.key_dim, value_dim = params_.problem.value_dim;
+    Scores p[1], ds[1];
+    add_dot_products<kOwnsKeys>(p, rows[0], first_row(), stage.pair[0], key_dim);
+    if (!is_dv(0)) add_dot_products<kOwnsKeys>(ds, rows[1], first_row(), stage.pair[1], value_dim);
+    if (is_plain(stage, step)) {
+      through_plain_softmax(p[0], ds[0], stage);
+    } else {
+      through_softmax(p[0], ds[0], stage, step);
+    }
+#pragma unroll
+    for (int sum = 0; sum < kSums; ++sum) {
+      const bool dv = is_dv(sum);
+      Scores weights[1];
+#pragma unroll
+      for (int n = 0; n < kCount; ++n)
+        weights[0][n] = generate([&](int i) { return dv ? p[0][n][i] : ds[0][n][i]; });
+      add_weighted_rows(sums_[sum], weights, stage.pair[dv], dv ? value_dim : key_dim);
+    }
+  }
+
+  // Of the queries of the block's fragment n.
+  HW_DEVICE auto lse(const Stage& stage, int n) const {
+    if constexpr (kOwnsKeys) {
+      return stage.statistics[n].lse.load();
+    } else {
+      return lse_;
+    }
+  }
+
+  HW_DEVICE auto delta(const Stage& stage, int n) const {
+    if constexpr (kOwnsKeys) {
+      return stage.statistics[n].delta.load();
+    } else {
+      return delta_;
+    }
+  }
+
+  HW_DEVICE bool is_plain(const Stage& stage, const Step& step) const {
+    if (!params_.scoring.plain || params_.problem.dropout || !shared_.job.meets_all(warp_, step.columns()))
+      return false;
+    float largest = 0.0F;
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      const auto values = lse(stage, n);
+#pragma unroll
+      for (const float value : values.x) largest = fmaxf(largest, fabsf(value));
+    }
+    return __all_sync(kAllLanes, largest <= kNearLse);
+  }
+
+  HW_DEVICE void through_plain_softmax(Scores& p, Scores& ds, const Stage& stage) const {
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      auto log2_lse = lse(stage, n);
+#pragma unroll
+      for (float& value : log2_lse.x) value *= kLog2E;
+      differentiate_plainly(p[n], ds[n], params_.scoring.scale * kLog2E, log2_lse, delta(stage, n));
+    }
+  }
+
+  HW_DEVICE void through_softmax(Scores& p, Scores& ds, const Stage& stage, const Step& step) const {
+    const auto& job = shared_.job;
+    const Problem& problem = params_.problem;
+    const int head = kOwnsKeys ? step.head : job.first_head;
+    const int token = job.token(first_row());
+    ScoreSite site{.band = job.band(first_row()), .masked = !job.meets_all(warp_, step.columns())};
+    if constexpr (kOwnsKeys) {
+      site.slopes.x[0] = site.slopes.x[1] = load_slope(problem, job.sequence, head);
+    } else {
+      site.slopes = job.slopes(first_row());
+    }
+    DropoutBits bits;
+    if (problem.dropout) bits = DropoutBits(problem.dropout, job.sequence * problem.heads + head);
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      site.column = step.column + n * kFragmentSize;
+      if (problem.dropout) {
+        site.random = kOwnsKeys ? transpose(draw_fragment(bits, site.column, token))
+                                : draw_fragment(bits, token, site.column);
+      }
+      differentiate<kIsFp32<T>>(p[n], ds[n], params_.scoring, problem.dropout, site, lse(stage, n),
+                                delta(stage, n));
+    }
+  }
+
+  const GradientParams& params_;
+  Shared& shared_;
+  Statistics* const statistics_;  // the sequence's
+  const int warp_ = warp_id();
+  PerRow lse_, delta_;  // if the rows are queries
+  Fragment sums_[kSums][1][kWidth / kFragmentSize];
+};
+
+}  // namespace headwater::attention::cuda::portable
