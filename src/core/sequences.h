@@ -34,6 +34,11 @@ struct Sequences {
     return packed() ? between(sequence, sequence + 1) : Span{sequence, 0, tokens};
   }
 
+  // Offset i of a packed batch, clamped.
+  HW_HOST_DEVICE std::int64_t boundary(std::int64_t i) const {
+    return load_index(cu_seqlens, cu_seqlens.offset(i, 0, 0), tokens);
+  }
+
   // The tokens of a packed batch that belong to some sequence.
   HW_HOST_DEVICE Span covered() const { return between(0, count); }
 
@@ -58,10 +63,6 @@ struct Sequences {
   }
 
  private:
-  HW_HOST_DEVICE std::int64_t boundary(std::int64_t i) const {
-    return load_index(cu_seqlens, cu_seqlens.offset(i, 0, 0), tokens);
-  }
-
   HW_HOST_DEVICE Span between(std::int64_t first, std::int64_t last) const {
     const std::int64_t begin = boundary(first);
     const std::int64_t end = boundary(last);

@@ -25,6 +25,13 @@ HW_DEVICE float reciprocal(float x) {
   return y;
 }
 
+// The exception here: it has about 11 good bits.
+HW_DEVICE float tanh_fast(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // tanh.approx would save an instruction, but its error is absolute and swamps the lower tail.
 HW_DEVICE float sigmoid(float x) { return reciprocal(1.0F + exp2_fast(-kLog2E * x)); }
 

@@ -10,18 +10,25 @@ namespace headwater::cuda {
 class Barrier {
  public:
   // By one thread, with a __syncthreads() before the first use.
-  HW_DEVICE void init(int warps) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&state_)), "r"(warps * kWarpSize)
+  HW_DEVICE void init(int warps) { init_for_threads(warps * kWarpSize); }
+
+  HW_DEVICE void init_for_threads(int threads) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&state_)), "r"(threads)
                  : "memory");
   }
 
-  // By a whole warp. Those who wait see what it wrote before.
+  // Counts once for each thread. Those who wait see what it wrote before.
   HW_DEVICE void arrive() {
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(&state_))
                  : "memory");
   }
 
-  // Until all warps have arrived for this round, counted from 0. No one may fall two rounds behind.
+  // The same, once this thread's copy_async() calls have landed.
+  HW_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&state_)) : "memory");
+  }
+
+  // Until all have arrived for this round, counted from 0. No one may fall two rounds behind.
   HW_DEVICE void wait(int round) const {
     while (!has_passed(round & 1)) {
     }

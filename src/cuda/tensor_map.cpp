@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "cuda/launch.h"
 
 namespace headwater::cuda {
 namespace {
+
+constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;  // in bytes
+constexpr int kMostBoxRows = 256;
 
 // Found through the runtime, so that the library does not link the driver.
 decltype(&cuTensorMapEncodeTiled) find_encoder() {
@@ -28,43 +32,65 @@ void bind_context() {
   check(cudaSetDevice(device), "cudaSetDevice");
 }
 
-}  // namespace
-
-bool fits_tensor_map(const TokenView& tensor) {
-  const std::int64_t limit = (std::int64_t{1} << 40) / size_of(tensor.view.dtype);
-  return tensor.vectors && std::all_of(tensor.view.stride, tensor.view.stride + 3,
-                                       [&](std::int64_t stride) { return stride >= 0 && stride < limit; });
-}
-
-CUtensorMap make_tensor_map(const TokenView& tensor, const Sequences& sequences, int heads) {
+// The axes start with the channels. Strides are in bytes, and leave those out.
+template <std::size_t kRank>
+CUtensorMap encode(void* data, int element_size, const std::array<std::int64_t, kRank>& extents,
+                   const std::array<std::int64_t, kRank - 1>& strides, const std::array<int, kRank>& box) {
   static const auto encoder = find_encoder();
-  const View& view = tensor.view;
-  const int size = size_of(view.dtype);
-  const auto bytes = [&](int axis) { return static_cast<cuuint64_t>(view.stride[axis] * size); };
-  const cuuint64_t extents[] = {static_cast<cuuint64_t>(tensor.dim), static_cast<cuuint64_t>(heads),
-                                static_cast<cuuint64_t>(sequences.tokens),
-                                static_cast<cuuint64_t>(sequences.batch)};
-  const cuuint64_t strides[] = {bytes(2), bytes(1), bytes(0)};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(kBoxRowBytes / size), 1, kBoxTokens, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1};
+  std::array<cuuint32_t, kRank> steps{};
+  steps.fill(1);
 
   CUtensorMap map;
-  const auto encode = [&] {
-    return encoder(&map, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4,
-                   view.data, extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto attempt = [&] {
+    return encoder(&map, element_size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                   kRank, data, reinterpret_cast<const cuuint64_t*>(extents.data()),
+                   reinterpret_cast<const cuuint64_t*>(strides.data()),
+                   reinterpret_cast<const cuuint32_t*>(box.data()), steps.data(),
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
-  CUresult status = encode();
+  CUresult status = attempt();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {
     bind_context();
-    status = encode();
+    status = attempt();
   }
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("headwater: cuTensorMapEncodeTiled failed with status " +
                              std::to_string(status));
   }
   return map;
+}
+
+}  // namespace
+
+bool fits_tensor_map(const TokenView& tensor) {
+  const View& view = tensor.view;
+  const int size = size_of(view.dtype);
+  const auto fits = [&](std::int64_t stride) { return stride >= 0 && stride < kStrideLimit / size; };
+  // A ragged map's early start must still be an address.
+  return tensor.vectors && std::all_of(view.stride, view.stride + 3, fits) &&
+         std::cmp_less(view.stride[1] * size * kMostBoxRows, reinterpret_cast<std::uintptr_t>(view.data));
+}
+
+CUtensorMap make_tensor_map(const TokenView& tensor, const Sequences& sequences, int heads) {
+  const View& view = tensor.view;
+  const int size = size_of(view.dtype);
+  return encode<4>(view.data, size, {tensor.dim, heads, sequences.tokens, sequences.batch},
+                   {view.stride[2] * size, view.stride[1] * size, view.stride[0] * size},
+                   {kBoxRowBytes / size, 1, kBoxTokens, 1});
+}
+
+RaggedMap make_ragged_map(const TokenView& tensor, const std::array<std::int64_t, 3>& shape, int box_tokens,
+                          int box_heads) {
+  constexpr int kSize = 2;
+  const View& view = tensor.view;
+  const auto [batch, tokens, heads] = shape;
+  const std::int64_t step = view.stride[1] * kSize;
+  return {encode<5>(view.at<std::uint16_t>(0, -box_tokens, 0), kSize,
+                    {tensor.dim, heads, box_tokens, tokens + 1, batch},
+                    {view.stride[2] * kSize, step, step, view.stride[0] * kSize},
+                    {kBoxRowBytes / kSize, box_heads, box_tokens, 1, 1}),
+          box_tokens, box_heads};
 }
 
 }  // namespace headwater::cuda

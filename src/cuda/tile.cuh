@@ -46,6 +46,15 @@ struct Tile {
 template <int kRows, int kColumns>
 using HalfTile = Tile<std::uint16_t, kRows, kColumns>;
 
+// A matrix as panels of 64 columns: the layout that both the copy engine and wgmma use.
+inline constexpr int kPanelWidth = 64;
+
+template <int kRows, int kColumns>
+struct alignas(1024) WideTile {
+  static constexpr int kPanels = ceil_div(kColumns, kPanelWidth);
+  HalfTile<kRows, kPanelWidth> panels[kPanels];
+};
+
 // The piece that this lane names when its warp moves the 16 x 16 block at (row, column), both multiples
 // of 16.
 template <typename Operand, bool kTranspose, typename AnyTile>
@@ -120,6 +129,14 @@ template <typename Layout>
 HW_DEVICE Layout& shared_memory() {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   return *reinterpret_cast<Layout*>(shared_bytes);
+}
+
+// The same, with its address in a register. On Hopper ptxas otherwise reads a special register for it again
+// inside long loops, which takes over 100 cycles.
+template <typename Layout>
+HW_DEVICE Layout& pinned_shared_memory() {
+  const std::uint32_t address = __shfl_sync(kAllLanes, shared_address(&shared_memory<Layout>()), 0);
+  return *static_cast<Layout*>(__cvta_shared_to_generic(address));
 }
 
 }  // namespace headwater::cuda

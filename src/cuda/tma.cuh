@@ -3,6 +3,7 @@
 
 #include "cuda/barrier.cuh"
 #include "cuda/tensor_map.h"
+#include "cuda/tile.cuh"
 
 namespace headwater::cuda {
 
@@ -21,11 +22,21 @@ HW_DEVICE bool elect_one() {
   return elected != 0;
 }
 
-// Makes the barrier's round also wait for this many boxes. It comes before the thread's own arrival.
-HW_DEVICE void expect_boxes(Barrier& barrier, int boxes) {
-  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
-               "r"(boxes * kBoxBytes)
+// Makes the barrier's round also wait for this many bytes. It comes before the thread's own arrival.
+HW_DEVICE void expect_bytes(Barrier& barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
                : "memory");
+}
+
+HW_DEVICE void expect_boxes(Barrier& barrier, int boxes) { expect_bytes(barrier, boxes * kBoxBytes); }
+
+// Both addresses and the size are multiples of 16.
+HW_DEVICE void fetch_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
 }
 
 // `to` is a tile with rows of 128 bytes, aligned to 1024.
@@ -35,6 +46,24 @@ HW_DEVICE void fetch_box(void* to, const CUtensorMap& map, const Corner& at, Bar
       "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
       "l"(&map), "r"(at.column), "r"(at.head), "r"(at.token), "r"(at.batch), "r"(shared_address(&barrier))
       : "memory");
+}
+
+// Fetches the first `count` tokens from the corner on, and zeros for the rest of the map's box, to the tile
+// from `row` on, a multiple of 8. It expects its own bytes.
+template <int kRows, int kColumns>
+HW_DEVICE void fetch_tokens(WideTile<kRows, kColumns>& to, const RaggedMap& map, const Corner& at, int count,
+                            Barrier& barrier, int row = 0) {
+  expect_bytes(barrier, WideTile<kRows, kColumns>::kPanels * map.tokens * map.heads * kBoxRowBytes);
+#pragma unroll
+  for (int panel = 0; panel < WideTile<kRows, kColumns>::kPanels; ++panel) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(&to.panels[panel]) +
+                                                        row * kBoxRowBytes),
+        "l"(&map.map), "r"(at.column + panel * kPanelWidth), "r"(at.head), "r"(map.tokens - count),
+        "r"(at.token + count), "r"(at.batch), "r"(shared_address(&barrier))
+        : "memory");
+  }
 }
 
 }  // namespace headwater::cuda

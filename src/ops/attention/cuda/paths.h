@@ -7,6 +7,7 @@
 
 #include <cstddef>
 
+#include "core/workspace.h"
 #include "ops/attention/params.h"
 
 namespace headwater::attention::cuda {
@@ -18,6 +19,9 @@ struct Partials {
   int splits = 1;
   Parts o, lse;
 };
+
+// fp32 parts of a tensor [batch, time, heads, dim].
+Parts take_parts(Arena& arena, int count, const Sequences& sequences, int heads, int dim);
 
 // A result [batch, time, heads, dim] of one side, and what its unused rows hold.
 struct Gaps {

@@ -21,10 +21,20 @@ HW_DEVICE float usable_lse(float lse) { return lse == -INFINITY ? INFINITY : lse
 inline constexpr float kNearLse = 128.0F;
 
 template <typename PerQuery>
+HW_DEVICE Fragment plain_weights(const Fragment& products, float log2_scale, const PerQuery& log2_lse) {
+  return generate([&](int i) { return exp2_fast(fmaf(products[i], log2_scale, -log2_lse[i])); });
+}
+
+template <typename PerQuery>
+HW_DEVICE Fragment plain_gradients(const Fragment& weights, const Fragment& dp, const PerQuery& delta) {
+  return generate([&](int i) { return weights[i] * (dp[i] - delta[i]); });
+}
+
+template <typename PerQuery>
 HW_DEVICE void differentiate_plainly(Fragment& products, Fragment& dp, float log2_scale,
                                      const PerQuery& log2_lse, const PerQuery& delta) {
-  products = generate([&](int i) { return exp2_fast(fmaf(products[i], log2_scale, -log2_lse[i])); });
-  dp = generate([&](int i) { return products[i] * (dp[i] - delta[i]); });
+  products = plain_weights(products, log2_scale, log2_lse);
+  dp = plain_gradients(products, dp, delta);
 }
 
 // Where a fragment lies, and what acts on it.
@@ -32,33 +42,34 @@ struct ScoreSite {
   Band band;
   PerRow slopes;
   int column;
-  Left random;  // in the fragment's own layout; read only with dropout
+  Left random;         // in the fragment's own layout; read only with dropout
+  bool masked = true;  // false if the band is known to hide nothing
 };
 
 // For every call. It rounds the scores as the forward pass does, so that even a huge one cancels its lse.
-template <typename PerQuery>
+template <bool kPrecise = false, typename PerQuery>
 HW_DEVICE void differentiate(Fragment& products, Fragment& dp, const Scoring& scoring,
                              const DropoutParams& dropout, const ScoreSite& site, const PerQuery& lse,
                              const PerQuery& delta) {
-  Fragment scores[1];
-  Fragment slope = generate([](int) { return 1.0F; });
-  if (scoring.softcap > 0.0F) {
-    const Fragment t = generate([&](int i) { return scoring.squash(products[i]); });
-    scores[0] = generate([&](int i) { return __fmul_rn(scoring.softcap, t[i]); });
-    slope = generate([&](int i) { return fmaf(-t[i], t[i], 1.0F); });
-  } else {
-    scores[0] = generate([&](int i) { return __fmul_rn(scoring.scale, products[i]); });
-  }
-  if (scoring.alibi) Scoring::add_alibi(scores, site.band, site.slopes, site.column);
-  apply_mask(scores, site.band, site.column);
-  const Fragment p = generate([&](int i) { return exp2_fast((scores[0][i] - lse[i]) * kLog2E); });
-
-  products = p;
+  const auto kept = [&](int i) { return is_kept(site.random, i, dropout); };
   if (dropout) {
-    products = generate([&](int i) { return is_kept(site.random, i, dropout) ? p[i] : 0.0F; });
-    dp = generate([&](int i) { return is_kept(site.random, i, dropout) ? dropout.gain * dp[i] : 0.0F; });
+    dp = generate([&](int i) { return kept(i) ? fmaf(dropout.gain, dp[i], -delta[i]) : -delta[i]; });
+  } else {
+    dp = generate([&](int i) { return dp[i] - delta[i]; });
   }
-  dp = generate([&](int i) { return p[i] * slope[i] * (dp[i] - delta[i]); });
+
+  Fragment scores[1] = {products};
+  if (scoring.softcap > 0.0F) {
+    scoring.squash<kPrecise>(scores);
+    dp = generate([&](int i) { return dp[i] * fmaf(-scores[0][i], scores[0][i], 1.0F); });
+  }
+  scoring.shift(scores, site.band, site.slopes, site.column);
+  if (site.masked) apply_mask(scores, site.band, site.column);
+
+  products =
+      generate([&](int i) { return exp2_fast((__fmul_rn(scores[0][i], scoring.unit) - lse[i]) * kLog2E); });
+  dp = dp * products;
+  if (dropout) products = generate([&](int i) { return kept(i) ? products[i] : 0.0F; });
 }
 
 }  // namespace headwater::attention::cuda

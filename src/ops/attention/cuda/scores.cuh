@@ -39,72 +39,103 @@ HW_DEVICE unsigned columns_before(int column) {
   return __funnelshift_lc(~0U, 0U, own / 8 * 2 + min(own % 8, 2));
 }
 
-// Sets what the band hides to -inf. `first` is the column of the first fragment.
-template <int kCount>
-HW_DEVICE void apply_mask(Fragment (&scores)[kCount], const Band& band, int first) {
-  static_assert(kCount <= 8);
+// Which of its columns from `first` on each of a lane's rows sees.
+struct Visible {
+  unsigned columns[2] = {};
+
+  Visible() = default;
+
+  HW_DEVICE Visible(const Band& band, int first) {
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const unsigned seen = columns_before(min(band.diagonal[row] + band.reach.right + 1, band.end) - first) &
-                          ~columns_before(max(band.diagonal[row] - band.reach.left, 0) - first);
-#pragma unroll
-    for (int column = 0; column < 4 * kCount; ++column) {
-      if ((seen >> column & 1) == 0) scores[column / 4][Fragment::element(row, column % 4)] = -INFINITY;
+    for (int row = 0; row < 2; ++row) {
+      columns[row] = columns_before(min(band.diagonal[row] + band.reach.right + 1, band.end) - first) &
+                     ~columns_before(max(band.diagonal[row] - band.reach.left, 0) - first);
     }
   }
+
+  // Sets the rest to -inf.
+  template <int kCount>
+  HW_DEVICE void select(Fragment (&scores)[kCount]) const {
+    static_assert(kCount <= 8);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+#pragma unroll
+      for (int column = 0; column < 4 * kCount; ++column) {
+        if ((columns[row] >> column & 1) == 0)
+          scores[column / 4][Fragment::element(row, column % 4)] = -INFINITY;
+      }
+    }
+  }
+};
+
+template <int kCount>
+HW_DEVICE void apply_mask(Fragment (&scores)[kCount], const Band& band, int first) {
+  Visible(band, first).select(scores);
 }
 
-// What turns a product into a score.
+// What turns a product into a score. The last factor, the scale or the softcap, is left for the exponential
+// to apply, unless it is not positive or so small that dividing by it could overflow.
 struct Scoring {
   float scale = 1.0F;
   float softcap = 0.0F;
   float inner_scale = 0.0F;  // scale / softcap
+  float factor = 1.0F;       // the last one, if it is applied at once
+  float unit = 1.0F;         // the last one, if it is left
+  float per_unit = 1.0F;
   bool alibi = false;
-  // Scores are a positive multiple of the products, so the scale can wait for the exponential.
-  bool plain = true;
+  bool plain = true;  // finish() has nothing to do
 
   Scoring() = default;
 
   explicit Scoring(const Problem& problem)
-      : scale(problem.scale),
-        softcap(problem.softcap),
-        inner_scale(softcap > 0.0F ? scale / softcap : 0.0F),
-        alibi(problem.alibi_slopes),
-        plain(std::isnormal(scale) && scale > 0.0F && softcap == 0.0F && !alibi) {}
+      : scale(problem.scale), softcap(problem.softcap), alibi(problem.alibi_slopes) {
+    if (softcap > 0.0F) inner_scale = scale / softcap;
+    const float last = softcap > 0.0F ? softcap : scale;
+    (last > 1e-12F && last < 1e12F ? unit : factor) = last;
+    per_unit = 1.0F / unit;
+    plain = softcap == 0.0F && factor == 1.0F && !alibi;
+  }
 
   // What finish() leaves is the score divided by this.
-  HW_DEVICE float pending_scale() const { return plain ? scale : 1.0F; }
+  HW_DEVICE float pending_scale() const { return unit; }
 
-  HW_DEVICE float squash(float product) const {
-    float result;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(product * inner_scale));
-    return result;
-  }
-
-  template <int kCount>
+  template <bool kPrecise = false, int kCount>
   HW_DEVICE void finish(Fragment (&scores)[kCount], const Band& band, const PerRow& slopes, int first) const {
-    if (plain) return;
-    if (softcap > 0.0F) {
-#pragma unroll
-      for (Fragment& s : scores) s = generate([&](int i) { return __fmul_rn(softcap, squash(s[i])); });
-    } else {
-#pragma unroll
-      for (Fragment& s : scores) s = generate([&](int i) { return __fmul_rn(scale, s[i]); });
-    }
-    if (alibi) add_alibi(scores, band, slopes, first);
+    squash<kPrecise>(scores);
+    shift(scores, band, slopes, first);
   }
 
-  template <int kCount>
-  static HW_DEVICE void add_alibi(Fragment (&scores)[kCount], const Band& band, const PerRow& slopes,
-                                  int first) {
-    const int own = first + Fragment::column(0);
-    const PerRow ahead{
-        {static_cast<float>(band.diagonal[0] - own), static_cast<float>(band.diagonal[1] - own)}};
+  // The first half of finish(). The hardware's tanh has 11 good bits, so fp32 calls ask for a precise one.
+  template <bool kPrecise, int kCount>
+  HW_DEVICE void squash(Fragment (&scores)[kCount]) const {
+    if (softcap == 0.0F) return;
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
       scores[n] = generate([&](int i) {
-        const auto column = static_cast<float>(n * kFragmentSize + i / 4 * 8 + i % 2);
-        return fmaf(-slopes[i], fabsf(ahead[i] - column), scores[n][i]);
+        const float x = scores[n][i] * inner_scale;
+        return kPrecise ? tanhf(x) : tanh_fast(x);
+      });
+    }
+  }
+
+  // The second half.
+  template <int kCount>
+  HW_DEVICE void shift(Fragment (&scores)[kCount], const Band& band, const PerRow& slopes, int first) const {
+    if (__builtin_expect(factor != 1.0F, 0)) {
+#pragma unroll
+      for (int n = 0; n < kCount; ++n)
+        scores[n] = generate([&](int i) { return __fmul_rn(factor, scores[n][i]); });
+    }
+    if (!alibi) return;
+    const int own = first + Fragment::column(0);
+    const PerRow ahead{
+        {static_cast<float>(band.diagonal[0] - own), static_cast<float>(band.diagonal[1] - own)}};
+    const PerRow fall{{-slopes.x[0] * per_unit, -slopes.x[1] * per_unit}};
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      scores[n] = generate([&](int i) {
+        const int column = n * kFragmentSize + i / 4 * 8 + i % 2;
+        return fmaf(fall[i], fabsf(ahead[i] - static_cast<float>(column)), scores[n][i]);
       });
     }
   }

@@ -4,6 +4,9 @@
 // FlashAttention-4, so the output is seldom rescaled. No row's bits depend on another row.
 #pragma once
 
+#include <bit>
+#include <limits>
+
 #include "cuda/lanes.cuh"
 #include "ops/attention/cuda/scores.cuh"
 
@@ -19,29 +22,21 @@ class Softmax {
  public:
   // Turns scores / scale into weights. If it returns true, which the whole warp does together, the output so
   // far must be multiplied by `rescale`.
-  template <int kCount>
-  HW_DEVICE bool absorb(Fragment (&scores)[kCount], float scale, PerRow& rescale) {
+  struct Nothing {
+    HW_DEVICE void operator()(int, float) const {}
+  };
+  template <int kCount, typename Progress = Nothing>
+  HW_DEVICE bool absorb(Fragment (&scores)[kCount], float scale, PerRow& rescale, Progress progress = {}) {
     const float log2_scale = scale * kLog2E;
-    const PerRow top = row_maxima(scores);
-    const auto outgrown = [&](int row) { return (top.x[row] - peak_.x[row]) * log2_scale > kHeadroom; };
-    const bool moved = __any_sync(kAllLanes, outgrown(0) || outgrown(1) || remote_);
-    if (moved) {
-      remote_ = false;
+    const bool moved = __any_sync(kAllLanes, may_outgrow(scores, 0) | may_outgrow(scores, 1));
+    if (__builtin_expect(moved, 0)) move_peaks(scores, log2_scale, rescale);
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float highest = max_lanes<4>(top.x[row]);
-        const bool rises = (highest - peak_.x[row]) * log2_scale > kHeadroom;
-        rescale.x[row] = rises ? exp2_fast((peak_.x[row] - highest) * log2_scale) : 1.0F;
-        if (rises) peak_.x[row] = highest;
-        sum_.x[row] *= rescale.x[row];
-      }
-      place_origins(scores, log2_scale);
-    }
-#pragma unroll
-    for (Fragment& s : scores) {
+    for (int n = 0; n < kCount; ++n) {
+      Fragment& s = scores[n];
       s = generate([&](int i) { return exp2_fast(fmaf(s[i], log2_scale, -origin_[i])); });
 #pragma unroll
       for (int i = 0; i < Fragment::kElements; ++i) sum_.x[Fragment::row_slot(i)] += s[i];
+      progress(n, sum_.x[0] + sum_.x[1]);
     }
     return moved;
   }
@@ -61,40 +56,64 @@ class Softmax {
   static constexpr float kHeadroom = 8.0F;
   // Beyond this, rounding peak * log2_scale would show in the weights.
   static constexpr float kRemote = 256.0F;
+  static constexpr int kAlways = std::numeric_limits<int>::min();
 
-  // Of the lane's own columns.
-  template <int kCount>
-  static HW_DEVICE PerRow row_maxima(const Fragment (&scores)[kCount]) {
-    Fragment top = scores[0];
-#pragma unroll
-    for (int n = 1; n < kCount; ++n) top = generate([&](int i) { return fmaxf(top[i], scores[n][i]); });
-    const auto of_row = [&](int i) {
-      return fmaxf(fmaxf(top[i], top[i + 1]), fmaxf(top[i + 4], top[i + 5]));
+  // The highest of the lane's own scores in a row, compared as type E.
+  template <typename E, int kCount, typename Max>
+  static HW_DEVICE E highest(const Fragment (&scores)[kCount], int row, Max max_of_three) {
+    const auto at = [&](int n, int column) {
+      return std::bit_cast<E>(scores[n][Fragment::element(row, column)]);
     };
-    return {{of_row(0), of_row(2)}};
+    E first = at(0, 0);
+    E second = at(0, 1);
+#pragma unroll
+    for (int n = 1; n < kCount; ++n) {
+      first = max_of_three(first, at(n, 0), at(n, 2));
+      second = max_of_three(second, at(n, 1), at(n, 3));
+    }
+    return max_of_three(max_of_three(first, second, at(0, 2)), at(0, 3), at(0, 3));
   }
 
-  // One FMA usually both scales a score and subtracts the peak. A remote peak is subtracted first instead.
+  // Floats compare with a positive one as integers do, and Hopper takes the maximum of three integers at
+  // once.
   template <int kCount>
-  HW_DEVICE void place_origins(Fragment (&scores)[kCount], float log2_scale) {
-    PerRow first;
+  HW_DEVICE bool may_outgrow(const Fragment (&scores)[kCount], int row) const {
+    return highest<int>(scores, row, [](int a, int b, int c) { return __vimax3_s32(a, b, c); }) >=
+           alarm_[row];
+  }
+
+  // One FMA usually both scales a score and subtracts the peak. A remote peak is subtracted here instead.
+  template <int kCount>
+  HW_DEVICE void move_peaks(Fragment (&scores)[kCount], float log2_scale, PerRow& rescale) {
+    const float headroom = kHeadroom * reciprocal(log2_scale);
+    PerRow remote_peak;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
+      const float top = max_lanes<4>(
+          highest<float>(scores, row, [](float a, float b, float c) { return fmaxf(fmaxf(a, b), c); }));
+      const bool rises = top > peak_.x[row] + headroom;
+      rescale.x[row] = rises ? exp2_fast((peak_.x[row] - top) * log2_scale) : 1.0F;
+      if (rises) peak_.x[row] = top;
+      sum_.x[row] *= rescale.x[row];
+
       const float peak = peak_.x[row] == -INFINITY ? 0.0F : peak_.x[row];
       const bool remote = fabsf(peak * log2_scale) > kRemote;
-      first.x[row] = remote ? peak : 0.0F;
+      remote_peak.x[row] = remote ? peak : 0.0F;
       origin_.x[row] = remote ? 0.0F : peak * log2_scale;
-      remote_ |= remote;
+      const float ceiling = peak_.x[row] + headroom;
+      alarm_[row] = ceiling > 0.0F && !remote ? __float_as_int(ceiling) : kAlways;
     }
-    if (!__any_sync(kAllLanes, remote_)) return;
+    if (__builtin_expect(!__any_sync(kAllLanes, remote_peak.x[0] != 0.0F || remote_peak.x[1] != 0.0F), 1))
+      return;
 #pragma unroll
-    for (Fragment& s : scores) s = generate([&](int i) { return s[i] - first[i]; });
+    for (int n = 0; n < kCount; ++n)
+      scores[n] = generate([&](int i) { return scores[n][i] - remote_peak[i]; });
   }
 
   PerRow peak_{{-INFINITY, -INFINITY}};
   PerRow origin_;
-  PerRow sum_;  // of the lane's own columns
-  bool remote_ = false;
+  PerRow sum_;                         // of the lane's own columns
+  int alarm_[2] = {kAlways, kAlways};  // the bits of the lowest score that calls for move_peaks()
 };
 
 // Zeroes the dropped weights. The rows are the 16 queries from `query` on; `key` is the first column.
@@ -105,6 +124,20 @@ HW_DEVICE void drop(Fragment (&weights)[kCount], const DropoutParams& dropout, c
   for (int n = 0; n < kCount; ++n) {
     const Left random = draw_fragment(bits, query, key + n * kFragmentSize);
     weights[n] = generate([&](int i) { return is_kept(random, i, dropout) ? weights[n][i] : 0.0F; });
+  }
+}
+
+// The same for weights that are already rounded.
+template <int kCount>
+HW_DEVICE void drop(Left (&weights)[kCount], const DropoutParams& dropout, const DropoutBits& bits, int query,
+                    int key) {
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    const Left random = draw_fragment(bits, query, key + n * kFragmentSize);
+#pragma unroll
+    for (int i = 0; i < Fragment::kElements; ++i) {
+      if (!is_kept(random, i, dropout)) weights[n].x[i / 2] &= i % 2 == 0 ? 0xffff0000U : 0x0000ffffU;
+    }
   }
 }
 

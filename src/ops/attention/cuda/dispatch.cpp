@@ -1,0 +1,102 @@
+// Picks the algorithm for an attention call on a GPU, and does what the algorithms have in common.
+//
+// The choice depends on strides and addresses, which a size query does not know. So a query answers for every
+// algorithm that the shapes allow.
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+
+#include "core/workspace.h"
+#include "cuda/launch.h"
+#include "headwater/runtime.h"
+#include "ops/attention/cuda/paths.h"
+#include "ops/attention/params.h"
+
+namespace headwater::attention::cuda {
+namespace {
+
+using headwater::cuda::DeviceGuard;
+using headwater::cuda::stream_of;
+
+bool may_decode(const Problem& problem) {
+  return settings().cuda_path != CudaPath::kRecurrent && decode::suits(problem);
+}
+
+bool may_use_hopper(const Problem& problem) {
+  return settings().cuda_path == CudaPath::kAuto && hopper::supports(problem);
+}
+
+// Where a tiled kernel writes, and the rest of its workspace.
+struct ForwardPlan {
+  Partials partials;
+  Buffer workspace;
+};
+
+ForwardPlan plan_forward(const Problem& problem, const Forward& results, bool on_hopper, Arena& arena) {
+  const int splits = on_hopper ? hopper::choose_splits(problem) : portable::choose_splits(problem);
+  const std::size_t bytes = on_hopper ? hopper::forward_workspace_bytes() : 0;
+  const Buffer workspace{arena.take<std::byte>(static_cast<std::int64_t>(bytes)), bytes};
+  if (splits == 1) return {{1, {results.o}, {results.lse}}, workspace};
+  const auto parts = [&](int dim) {
+    return take_parts(arena, splits, problem.queries.sequences, problem.heads, dim);
+  };
+  return {{splits, parts(problem.value_dim), parts(1)}, workspace};
+}
+
+}  // namespace
+
+Parts take_parts(Arena& arena, int count, const Sequences& sequences, int heads, int dim) {
+  const std::int64_t token = std::int64_t{heads} * dim;
+  const std::int64_t part = sequences.batch * sequences.tokens * token;
+  return {{arena.take<float>(count * part), DType::kFloat32, {sequences.tokens * token, token, dim, 1}},
+          part};
+}
+
+std::size_t forward_workspace_bytes(const Problem& problem) {
+  const auto tiled = [&](bool on_hopper) {
+    Arena arena;
+    plan_forward(problem, {}, on_hopper, arena);
+    return arena.used();
+  };
+  return std::max({tiled(false), may_use_hopper(problem) ? tiled(true) : 0,
+                   may_decode(problem) ? decode::workspace_bytes(problem) : 0});
+}
+
+std::size_t backward_workspace_bytes(const Problem& problem) {
+  return std::max(portable::backward_workspace_bytes(problem),
+                  may_use_hopper(problem) ? hopper::backward_workspace_bytes(problem) : 0);
+}
+
+void forward(const Problem& problem, const Forward& results, const Execution& execution) {
+  const DeviceGuard guard(problem.device.index);
+  cudaStream_t stream = stream_of(execution);
+  if (may_decode(problem) && decode::accepts(problem)) {
+    decode::forward(problem, results, execution);
+    return;
+  }
+
+  const bool on_hopper = may_use_hopper(problem) && hopper::accepts(problem, results);
+  Arena arena(execution.workspace.data);
+  const auto [partials, workspace] = plan_forward(problem, results, on_hopper, arena);
+  if (partials.splits == 1) {
+    clear_gaps(problem.queries, {results.o, problem.heads, problem.value_dim},
+               {results.lse, problem.heads, 1, -INFINITY}, stream);
+  }
+  if (on_hopper) {
+    hopper::forward(problem, partials, {workspace, execution.stream});
+  } else {
+    portable::forward(problem, partials, stream);
+  }
+  if (partials.splits > 1) merge_splits(problem, partials, results, stream);
+}
+
+void backward(const Problem& problem, const Backward& gradients, const Execution& execution) {
+  const DeviceGuard guard(problem.device.index);
+  clear_gaps(problem.queries, {gradients.dq, problem.heads, problem.key_dim}, {}, stream_of(execution));
+  clear_gaps(problem.keys, {gradients.dk, problem.key_heads, problem.key_dim},
+             {gradients.dv, problem.key_heads, problem.value_dim}, stream_of(execution));
+  const bool on_hopper = may_use_hopper(problem) && hopper::accepts(problem, gradients);
+  (on_hopper ? hopper::backward : portable::backward)(problem, gradients, execution);
+}
+
+}  // namespace headwater::attention::cuda

@@ -1,0 +1,187 @@
+// The passes over memory before and after the backward kernel. Each block takes one block of one head's
+// tokens.
+#include "cuda/lanes.cuh"
+#include "cuda/piece.cuh"
+#include "ops/attention/cuda/hopper/backward_tile.cuh"
+#include "ops/attention/cuda/hopper/instantiate.cuh"
+
+namespace headwater::attention::cuda::hopper {
+namespace {
+
+constexpr int kThreads = kWarpgroupSize;
+constexpr int kRowLanes = 8;
+constexpr int kRowsAtOnce = kThreads / kRowLanes;
+
+struct TokenBlock {
+  std::int64_t sequence;
+  Span span;  // empty if none is in use
+  int head;
+};
+
+HW_DEVICE TokenBlock own_block(const Side& side, int heads, int size) {
+  const Block block = side.sequences.block(blockIdx.x / heads, size);
+  const Span used = side.span(block.sequence);
+  const std::int64_t length = min(block.span.length, used.begin + used.length - block.span.begin);
+  return {block.sequence, {block.span.batch, block.span.begin, length}, static_cast<int>(blockIdx.x % heads)};
+}
+
+// The 16 bytes that this lane moves of a panel of a row.
+template <typename T>
+HW_DEVICE Piece<T>* own_piece(const View& view, const TokenBlock& block, int row, int panel) {
+  return reinterpret_cast<Piece<T>*>(view.at<T>(block.span.batch, block.span.begin + row, block.head)) +
+         (panel * kRowLanes + threadIdx.x % kRowLanes);
+}
+
+HW_DEVICE bool is_inside(const TokenBlock& block, int dim, int row, int panel) {
+  return row < block.span.length && panel * kPanelWidth + static_cast<int>(threadIdx.x % kRowLanes * 8) < dim;
+}
+
+// Finds each query's statistics, and zeroes its sums.
+template <typename Config>
+__global__ void __launch_bounds__(kThreads)
+    prepare(const __grid_constant__ BackwardParams params, const Scoring scoring) {
+  using T = typename Config::T;
+  constexpr int kQueries = Config::kQueries;
+  const Problem& problem = params.problem;
+  const Backward& gradients = params.gradients;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *params.tickets = 0;
+  const TokenBlock block = own_block(problem.queries, problem.heads, kQueries);
+  if (block.span.length <= 0) return;
+
+  const int own = static_cast<int>(threadIdx.x);
+  const auto read = [&](const View& view) {
+    return *view.at<const float>(block.span.batch, block.span.begin + own, block.head);
+  };
+  const float lse = own < block.span.length ? usable_lse(read(gradients.lse)) : INFINITY;
+  const float d_lse = gradients.d_lse && lse != INFINITY ? read(gradients.d_lse) : 0.0F;
+
+  __shared__ float products[kQueries];
+#pragma unroll
+  for (int first = 0; first < kQueries; first += kRowsAtOnce) {
+    const int row = first + own / kRowLanes;
+    float sum = 0.0F;
+#pragma unroll
+    for (int panel = 0; panel < Config::kValueDim / kPanelWidth; ++panel) {
+      const bool inside = is_inside(block, problem.value_dim, row, panel);
+      const Piece<T> o = inside ? *own_piece<T>(gradients.o, block, row, panel) : Piece<T>{};
+      const Piece<T> d_o = inside ? *own_piece<T>(gradients.d_o, block, row, panel) : Piece<T>{};
+#pragma unroll
+      for (int i = 0; i < Piece<T>::kSize; ++i) sum = fmaf(o[i], d_o[i], sum);
+    }
+    sum = sum_lanes<kRowLanes>(sum);
+    if (own % kRowLanes == 0) products[row] = sum;
+  }
+
+  float4* const sums = Config::slice_sums(params.blocks, blockIdx.x, 0);
+#pragma unroll
+  for (int i = 0; i < kQueries * Config::kKeyDim / 4; i += kThreads) sums[i] = {};
+
+  const bool near = __syncthreads_and(static_cast<int>(lse == INFINITY || fabsf(lse) <= kNearLse)) != 0;
+  const bool plain = near && scoring.plain && !problem.dropout;
+  auto& statistics = reinterpret_cast<Statistics<kQueries>*>(params.blocks.statistics)[blockIdx.x];
+  if (own < kQueries) {
+    statistics.lse.at(own) = plain ? lse * kLog2E : lse;
+    statistics.delta.at(own) = products[own] - d_lse;
+  }
+  if (own != 0) return;
+  statistics.dropout = problem.dropout
+                           ? DropoutBits(problem.dropout, block.sequence * problem.heads + block.head)
+                           : DropoutBits();
+  statistics.slope = load_slope(problem, block.sequence, block.head);
+  statistics.plain = plain;
+  params.blocks.turns[blockIdx.x] = 0;
+}
+
+// Scales, rounds and transposes the sums of dq.
+template <typename Config>
+__global__ void __launch_bounds__(kThreads) write_dq(const __grid_constant__ BackwardParams params) {
+  using T = typename Config::T;
+  const Problem& problem = params.problem;
+  const TokenBlock block = own_block(problem.queries, problem.heads, Config::kQueries);
+  if (block.span.length <= 0) return;
+
+  __shared__ WideTile<Config::kQueries, Config::kKeyDim> rows;
+#pragma unroll
+  for (int slice = 0; slice < Config::kSlices; ++slice) {
+    const float4* const sums = Config::slice_sums(params.blocks, blockIdx.x, slice);
+    Left rounded[Config::kSliceFragments];
+#pragma unroll
+    for (int n = 0; n < Config::kSliceFragments; ++n) {
+      const float4 a = sums[2 * n * kThreads];
+      const float4 b = sums[(2 * n + 1) * kThreads];
+      rounded[n] = narrow<T>(Fragment{{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}} * problem.scale);
+    }
+#pragma unroll
+    for (int n = 0; n < Config::kSliceFragments; ++n) {
+      store_transposed(rounded[n], rows.panels[Config::slice_panel(slice)],
+                       Config::slice_query(slice) + n * kFragmentSize, warp_id() * kFragmentSize);
+    }
+  }
+  __syncthreads();
+
+#pragma unroll
+  for (int first = 0; first < Config::kQueries; first += kRowsAtOnce) {
+    const int row = first + static_cast<int>(threadIdx.x / kRowLanes);
+#pragma unroll
+    for (int panel = 0; panel < Config::kKeyDim / kPanelWidth; ++panel) {
+      if (!is_inside(block, problem.key_dim, row, panel)) continue;
+      *reinterpret_cast<uint4*>(own_piece<T>(params.gradients.dq, block, row, panel)) =
+          rows.panels[panel].piece(row, threadIdx.x % kRowLanes);
+    }
+  }
+}
+
+// Adds up the shares of dk and dv.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) add_shares(const __grid_constant__ BackwardParams params) {
+  const Problem& problem = params.problem;
+  const TokenBlock block = own_block(problem.keys, problem.key_heads, kRowsAtOnce);
+  const int row = static_cast<int>(threadIdx.x / kRowLanes);
+  const auto add = [&](const Parts& shares, const View& to, int dim) {
+    for (int panel = 0; is_inside(block, dim, row, panel); ++panel) {
+      const int channel = panel * kPanelWidth + static_cast<int>(threadIdx.x % kRowLanes) * Piece<T>::kSize;
+      Fragment sum;
+      for (int share = 0; share < params.shares; ++share) {
+        const auto* const from = reinterpret_cast<const PerColumn*>(
+            static_cast<const float*>(shares.first.data) +
+            shares.offset(share, block.span.batch, block.span.begin + row, block.head, channel));
+        const PerColumn halves[] = {from[0], from[1]};
+        sum = generate([&](int i) { return sum[i] + halves[i / 4].x[i % 4]; });
+      }
+      *own_piece<T>(to, block, row, panel) = Piece<T>::generate([&](int i) { return sum[i]; });
+    }
+  };
+  add(params.dk, params.gradients.dk, problem.key_dim);
+  add(params.dv, params.gradients.dv, problem.value_dim);
+}
+
+Launch over_blocks(const char* name, const Side& side, int heads, int size, cudaStream_t stream) {
+  return {name, side.sequences.block_capacity(size) * heads, kThreads, 0, stream};
+}
+
+}  // namespace
+
+void launch_preparation(Width width, const BackwardParams& params, cudaStream_t stream) {
+  const Problem& problem = params.problem;
+  instantiate(problem.q.dtype, width, [&]<typename T, Width kWidth>() {
+    using Config = BackwardConfig<T, kWidth>;
+    launch(prepare<Config>,
+           over_blocks("preparing attention's gradients", problem.queries, problem.heads, Config::kQueries,
+                       stream),
+           params, Scoring(problem));
+  });
+}
+
+void launch_conversion(Width width, const BackwardParams& params, cudaStream_t stream) {
+  const Problem& problem = params.problem;
+  instantiate(problem.q.dtype, width, [&]<typename T, Width kWidth>() {
+    using Config = BackwardConfig<T, kWidth>;
+    launch(write_dq<Config>,
+           over_blocks("writing dq", problem.queries, problem.heads, Config::kQueries, stream), params);
+    if (params.shares == 1) return;
+    launch(add_shares<T>,
+           over_blocks("adding up dk and dv", problem.keys, problem.key_heads, kRowsAtOnce, stream), params);
+  });
+}
+
+}  // namespace headwater::attention::cuda::hopper

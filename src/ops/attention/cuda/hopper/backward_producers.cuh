@@ -1,0 +1,91 @@
+// The threads that serve the backward kernel's consumers: one fetches, and two keep the additions to dq in
+// order.
+#pragma once
+
+#include <cuda/atomic>
+
+#include "ops/attention/cuda/hopper/backward_tile.cuh"
+
+namespace headwater::attention::cuda::hopper {
+
+// A tile may wait for those before it, so in the deterministic mode they are taken up strictly in order.
+template <typename Config>
+HW_DEVICE void describe_tile(const BackwardParams& params, BackwardTile& tile) {
+  const Problem& problem = params.problem;
+  const unsigned ticket = problem.deterministic ? atomicAdd(params.tickets, 1U) : blockIdx.x;
+  const Place place = params.order.place(problem.keys.sequences, gridDim.x - 1 - ticket);
+  tile.steps = -1;
+  if (place.first < 0) return;
+  const Extent extent = problem.extent(place.sequence);
+  const Interval keys{place.first, min(place.first + Config::kKeys, extent.key_count())};
+  if (keys.size() == 0) return;
+
+  const Interval queries = extent.queries_seeing(keys);
+  const int heads = problem.group() / params.shares;
+  tile.extent = extent;
+  tile.keys = keys;
+  tile.heads = {place.lane * heads, (place.lane + 1) * heads};
+  tile.first_block = problem.queries.sequences.first_block(place.sequence, Config::kQueries);
+  tile.last_block = (queries.end - 1) / Config::kQueries;
+  tile.key_head = place.lane / params.shares;
+  tile.share = place.lane % params.shares;
+  tile.steps = queries.size() == 0 ? 0 : heads * (tile.last_block + 1 - queries.begin / Config::kQueries);
+}
+
+HW_DEVICE Corner corner(const Span& span, int token, int head) {
+  return {static_cast<int>(span.batch), static_cast<int>(span.begin) + token, head, 0};
+}
+
+template <typename Config>
+HW_DEVICE void fetch_tile(const BackwardParams& params, typename Config::Shared& shared) {
+  const BackwardTile& tile = shared.tile;
+  const Corner keys = corner(tile.extent.keys, tile.keys.begin, tile.key_head);
+  fetch_tokens(shared.k, params.k, keys, tile.keys.size(), shared.keys_loaded);
+  fetch_tokens(shared.v, params.v, keys, tile.keys.size(), shared.keys_loaded);
+  shared.keys_loaded.arrive();
+
+  for (BackwardStep step(params.problem, tile); step.number < tile.steps; step.advance(params.problem)) {
+    constexpr int kBytes = sizeof shared.statistics[0];
+    const Interval queries = Config::queries_of(tile, step.block);
+    const Corner at = corner(tile.extent.queries, queries.begin, step.head);
+    const unsigned stage = shared.query_ring.stage(step.number);
+    Barrier& loaded = shared.query_ring.acquire(step.number);
+    fetch_tokens(shared.q[stage], params.q, at, queries.size(), loaded);
+    fetch_tokens(shared.d_o[stage], params.d_o, at, queries.size(), loaded);
+    expect_bytes(loaded, kBytes);
+    fetch_bytes(&shared.statistics[stage], params.blocks.statistics + std::int64_t{step.index} * kBytes,
+                kBytes, loaded);
+    loaded.arrive();
+  }
+}
+
+using Turn = ::cuda::atomic_ref<unsigned, ::cuda::thread_scope_device>;
+
+// The tiles that a block of queries sees add to its dq from the first to the last.
+template <typename Config>
+HW_DEVICE void await_turns(const BackwardParams& params, typename Config::Shared& shared) {
+  const BackwardTile& tile = shared.tile;
+  for (BackwardStep step(params.problem, tile); step.number < tile.steps; step.advance(params.problem)) {
+    const int first_key = tile.extent.keys_seen_by(Config::queries_of(tile, step.block)).begin;
+    const unsigned earlier = tile.keys.begin / Config::kKeys - first_key / Config::kKeys;
+    const Turn turn(params.blocks.turns[step.index]);
+    Barrier& permitted = shared.permits.acquire(step.number);
+    while (turn.load(::cuda::memory_order_acquire) < earlier) {
+    }
+    permitted.arrive();
+  }
+}
+
+// By a whole warp.
+template <typename Config>
+HW_DEVICE void pass_turns(const BackwardParams& params, typename Config::Shared& shared) {
+  const BackwardTile& tile = shared.tile;
+  for (BackwardStep step(params.problem, tile); step.number < tile.steps; step.advance(params.problem)) {
+    shared.added[step.number % 2].wait(step.number / 2);
+    __syncwarp();
+    shared.permits.release(step.number);
+    if (elect_one()) Turn(params.blocks.turns[step.index]).fetch_add(1, ::cuda::memory_order_release);
+  }
+}
+
+}  // namespace headwater::attention::cuda::hopper

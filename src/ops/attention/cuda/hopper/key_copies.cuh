@@ -1,0 +1,94 @@
+// The three ways in which a warp brings a step's keys, or values, to shared memory.
+//
+// Each finds its pages first, and only then calls acquire(), which waits for the buffer and returns the
+// barrier to arrive on. Rows past the run's end become zeros, and their memory is not read.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/tma.cuh"
+#include "ops/attention/cuda/hopper/params.h"
+
+namespace headwater::attention::cuda::hopper {
+
+using namespace headwater::cuda;  // NOLINT(google-build-using-namespace): the tile layer
+
+struct KeySource {
+  const RaggedMap& map;
+  const View& view;
+  int dim;
+  const Pages& pages;
+};
+
+struct KeyRun {
+  int row;  // of the tensor, or of the page table
+  int position;
+  int head;
+  int count;
+};
+
+// One box. One thread arrives.
+template <int kKeys, int kDim, typename Acquire>
+HW_DEVICE void fetch_run(WideTile<kKeys, kDim>& to, const KeySource& source, const KeyRun& run,
+                         Acquire acquire) {
+  Barrier& loaded = acquire();
+  if (!elect_one()) return;
+  fetch_tokens(to, source.map, {run.row, run.position, run.head, 0}, run.count, loaded);
+  loaded.arrive();
+}
+
+// Several boxes that each lie in one page, and are looked up by a lane. One thread arrives.
+template <int kKeys, int kDim, typename Acquire>
+HW_DEVICE void fetch_pages(WideTile<kKeys, kDim>& to, const KeySource& source, const KeyRun& run,
+                           Acquire acquire) {
+  const Pages& pages = source.pages;
+  const int box = source.map.tokens;
+  const int own = lane_id() * box;
+  const std::uint32_t entry = own < run.count ? pages.entry(pages.row(run.row), run.position + own) : 0;
+  Barrier& loaded = acquire();
+#pragma unroll 1
+  for (int first = 0, lane = 0; first < kKeys; first += box, ++lane) {
+    const auto page = static_cast<int>(pages.page(__shfl_sync(kAllLanes, entry, lane)));
+    const Corner corner{page, static_cast<int>(pages.token(run.position + first)), run.head, 0};
+    if (elect_one()) fetch_tokens(to, source.map, corner, min(max(run.count - first, 0), box), loaded, first);
+  }
+  if (elect_one()) loaded.arrive();
+}
+
+// Each lane looks up one row in 32, and eight lanes then copy a row. It leaves the arrival to the caller.
+template <int kKeys, int kDim, typename Acquire>
+HW_DEVICE void gather_rows(WideTile<kKeys, kDim>& to, const KeySource& source, const KeyRun& run,
+                           Acquire acquire) {
+  constexpr int kRounds = ceil_div(kKeys, kWarpSize);
+  const Pages& pages = source.pages;
+  const auto position = [&](int round) {
+    return run.position + min(round * kWarpSize + lane_id(), run.count - 1);
+  };
+  const auto stride = [&](int axis) { return static_cast<std::uint32_t>(source.view.stride[axis] >> 3); };
+  std::uint32_t starts[kRounds];  // of the rows, in pieces of 16 bytes
+#pragma unroll
+  for (int i = 0; i < kRounds; ++i)
+    starts[i] = run.count > 0 ? pages.entry(pages.row(run.row), position(i)) : 0;
+#pragma unroll
+  for (int i = 0; i < kRounds; ++i)
+    starts[i] =
+        pages.page(starts[i]) * stride(0) + pages.token(position(i)) * stride(1) + run.head * stride(2);
+
+  acquire();
+  const int own_row = lane_id() / 8;
+  const int own_piece = lane_id() % 8;
+  const uint4* const first = opaque(static_cast<const uint4*>(source.view.data) + own_piece);
+  const int rows = run.count - own_row;
+#pragma unroll
+  for (int row = 0; row < kKeys; row += 4) {
+    const uint4* const from =
+        first + __shfl_sync(kAllLanes, starts[row / kWarpSize], row % kWarpSize + own_row);
+#pragma unroll
+    for (int panel = 0; panel < kDim / kPanelWidth; ++panel) {
+      copy_async(&to.panels[panel].piece(row, 0, own_row, own_piece), from + panel * 8,
+                 row < rows && 8 * own_piece < source.dim - panel * kPanelWidth);
+    }
+  }
+}
+
+}  // namespace headwater::attention::cuda::hopper

@@ -1,0 +1,70 @@
+// The order in which tiles are taken up.
+//
+// A tile is one block of a sequence's tokens in one lane, which stands for some heads and a split. The lanes
+// are cut into sections, which run one after another. Within a section the costliest blocks come first, so
+// the kernel ends on the cheapest. A gang of neighbouring blocks of one lane starts together.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/sequences.h"
+
+namespace headwater::attention::cuda::hopper {
+
+struct Place {
+  int sequence = 0;
+  int lane = 0;
+  int first = -1;  // token of the block, which may lie past the sequence's end; negative for no tile
+};
+
+struct Order {
+  int block = 0;    // tokens
+  int lanes = 0;    // of each sequence
+  int section = 0;  // lanes
+  int gang = 1;     // blocks
+  bool last_block_first = true;
+
+  HW_HOST_DEVICE std::int64_t tile_count(const Sequences& sequences) const {
+    return sequences.block_capacity(block) * lanes;
+  }
+
+  // Counts from the tile that is taken up last, so that the smaller section comes first. There are fewer than
+  // 2^31 tiles.
+  HW_HOST_DEVICE Place place(const Sequences& sequences, unsigned from_last) const {
+    if (!sequences.packed()) {
+      const Place place =
+          within(from_last, ceil_div<unsigned>(sequences.tokens, block), lanes * sequences.count);
+      return {place.lane / lanes, place.lane % lanes, place.first};
+    }
+    const auto first_block = [&](int sequence) {
+      return static_cast<unsigned>(sequences.boundary(sequence)) / block + sequence;
+    };
+    int low = 0;
+    for (int high = static_cast<int>(sequences.count); high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      (first_block(middle) * lanes <= from_last ? low : high) = middle;
+    }
+    const unsigned begin = first_block(low);
+    const unsigned end = first_block(low + 1);
+    if (from_last < begin * lanes || from_last >= end * lanes) return {};
+    const Place place = within(from_last - begin * lanes, end - begin, lanes);
+    return {low, place.lane, place.first};
+  }
+
+ private:
+  HW_HOST_DEVICE Place within(unsigned number, unsigned blocks, unsigned all_lanes) const {
+    const unsigned widest = std::min<unsigned>(section, all_lanes);
+    const unsigned first_lane = number / (widest * blocks) * widest;
+    const unsigned width = std::min(widest, all_lanes - first_lane);
+    const unsigned rest = number - first_lane * blocks;
+    const unsigned first_index = rest / (width * gang) * gang;
+    const unsigned height = std::min<unsigned>(gang, blocks - first_index);
+    const unsigned inside = rest - first_index * width;
+    const unsigned rank = first_index + inside % height;
+    const unsigned index = last_block_first ? rank : blocks - 1 - rank;
+    return {0, static_cast<int>(first_lane + inside / height), static_cast<int>(index * block)};
+  }
+};
+
+}  // namespace headwater::attention::cuda::hopper

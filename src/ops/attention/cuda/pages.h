@@ -1,0 +1,62 @@
+// Cache::slot() in a few 32-bit instructions, for the loops that look up every key.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <limits>
+
+#include "ops/attention/extent.h"
+
+namespace headwater::attention::cuda {
+
+class Pages {
+ public:
+  Pages() = default;
+
+  static bool can_index(const Cache& cache) {
+    constexpr std::int64_t kMost = std::numeric_limits<int>::max() / 2;
+    const std::int64_t step = cache.page_table.stride[1];
+    return !cache.page_table || (cache.page_count <= kMost && -kMost <= step && step <= kMost);
+  }
+
+  // The cache has a page table, and a capacity.
+  explicit Pages(const Cache& cache)
+      : table_(static_cast<const std::uint32_t*>(cache.page_table.data)),
+        row_step_(cache.page_table.stride[0] * size_of(cache.page_table.dtype) / 4),
+        entry_step_(static_cast<int>(cache.page_table.stride[1] * size_of(cache.page_table.dtype) / 4)),
+        last_page_(static_cast<std::uint32_t>(cache.page_count - 1)),
+        size_(cache.page_size),
+        shift_(std::bit_width(kMaxTokens * std::uint64_t{size_} - 1)),
+        inverse_(static_cast<std::uint32_t>(ceil_div<std::uint64_t>(std::uint64_t{1} << shift_, size_))) {}
+
+  HW_HOST_DEVICE explicit operator bool() const { return table_ != nullptr; }
+
+  HW_HOST_DEVICE const std::uint32_t* row(std::int64_t index) const { return table_ + index * row_step_; }
+
+  // The low word of the position's entry. It is apart from page(), so that nothing need wait for the load.
+  HW_HOST_DEVICE std::uint32_t entry(const std::uint32_t* row, std::uint32_t position) const {
+    return row[std::int64_t{static_cast<int>(quotient(position))} * entry_step_];
+  }
+
+  HW_HOST_DEVICE std::uint32_t page(std::uint32_t entry) const { return std::min(entry, last_page_); }
+  HW_HOST_DEVICE std::uint32_t token(std::uint32_t position) const {
+    return position - quotient(position) * size_;
+  }
+
+ private:
+  // Exact below kMaxTokens.
+  HW_HOST_DEVICE std::uint32_t quotient(std::uint32_t position) const {
+    return static_cast<std::uint32_t>(std::uint64_t{position} * inverse_ >> shift_);
+  }
+
+  const std::uint32_t* table_ = nullptr;
+  std::int64_t row_step_ = 0;
+  int entry_step_ = 0;
+  std::uint32_t last_page_ = 0;
+  std::uint32_t size_ = 1;
+  std::uint32_t shift_ = 0;
+  std::uint32_t inverse_ = 1;
+};
+
+}  // namespace headwater::attention::cuda
