@@ -37,6 +37,19 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("path", params)
 
 
+def pytest_collection_modifyitems(config, items):
+    """For attention, the recurrent path differs from the portable one only in having no decode kernel."""
+
+    def repeats_portable(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        on_every_path = item.get_closest_marker("paths") is None
+        never_decodes = getattr(params.get("case"), "never_decodes", False)
+        return on_every_path and never_decodes and params.get("path") is PATHS["cuda-recurrent"]
+
+    config.hook.pytest_deselected(items=list(filter(repeats_portable, items)))
+    items[:] = [item for item in items if not repeats_portable(item)]
+
+
 def pytest_terminal_summary(terminalreporter):
     reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
     for reason, count in reasons.most_common():

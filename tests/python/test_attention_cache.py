@@ -59,6 +59,23 @@ def test_groups_and_a_few_queries(case, device):
     check(case, device)
 
 
+@each_case(
+    *(
+        Case(
+            queries=(1, 1, 37, 0, *[1] * 12),
+            cached=tuple(range(3, 320, 20)),
+            group=group,
+            causal=True,
+            **cache,
+        )
+        for group in (1, 3, 4)
+        for cache in ({"page_size": 16}, {"window": (30, None), "alibi": "sequences", "splits": 2})
+    )
+)
+def test_one_prefill_among_decoding_steps(case, device):
+    check(case, device)
+
+
 CACHE_OPTIONS = (
     {"rows": True},
     {"starts": (130, 77, 4, 0)},

@@ -10,7 +10,7 @@ from harness.attention.cases import DROPOUT_STATE, WIDTHS, Case, each_case, make
 from harness.attention.checks import check, check_call
 from harness.cases import BF16, FP16, FP32
 from harness.execution import capture
-from harness.paths import DEFAULT_PATHS, TILED_PATHS
+from harness.paths import DEFAULT_PATHS
 from torch.utils.checkpoint import checkpoint
 
 import headwater as hw
@@ -19,7 +19,6 @@ from headwater import reference
 BASE = Case(batch=2, queries=150, keys=210, heads=1, group=3, dropout=0.1)
 
 
-@pytest.mark.paths(*TILED_PATHS)
 @each_case(
     *(replace(BASE, dims=dims, causal=causal) for dims in WIDTHS for causal in (False, True)),
     *(replace(BASE, dtype=dtype, dropout=p) for dtype in (BF16, FP16, FP32) for p in (0.001, 0.9)),

@@ -8,7 +8,6 @@ import torch
 from harness.attention.cases import WIDTHS, Case, decoding, each_case, make_call
 from harness.attention.checks import check, expected_of
 from harness.cases import FP16, FP32
-from harness.paths import TILED_PATHS
 
 SIDES = (None, 0, 1, 63, 130)
 WINDOWS = tuple(itertools.product(SIDES, SIDES))
@@ -27,7 +26,6 @@ def check_seen(case, device):
         assert len(wrong) == 0, f"{name} is wrongly zero or not in {len(wrong)} places, from {wrong[0]}"
 
 
-@pytest.mark.paths(*TILED_PATHS)
 @each_case(
     *(
         Case(queries=QUERIES, keys=KEYS, heads=1, group=1 + n % 3, dims=WIDTHS[n % 4], window=window)

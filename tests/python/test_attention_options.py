@@ -9,7 +9,6 @@ from harness.accuracy import relative_error
 from harness.attention.cases import WIDTHS, Case, decoding, each_case, make_call
 from harness.attention.checks import assert_expected, check, check_call, expected_of
 from harness.cases import BF16, FP16, FP32
-from harness.paths import TILED_PATHS
 
 import headwater as hw
 
@@ -26,7 +25,6 @@ FEATURES = (
 PREFILL = Case(batch=2, queries=140, keys=200, heads=1, group=3)
 
 
-@pytest.mark.paths(*TILED_PATHS)
 @each_case(
     *(replace(PREFILL, dims=dims, **feature) for feature in FEATURES for dims in WIDTHS),
     *(replace(PREFILL, dtype=dtype, **feature) for feature in FEATURES for dtype in (FP16, FP32)),

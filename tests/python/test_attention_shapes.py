@@ -6,7 +6,6 @@ import pytest
 from harness.attention.cases import WIDTHS, Case, each_case
 from harness.attention.checks import check
 from harness.cases import BF16, FP16, FP32
-from harness.paths import TILED_PATHS
 
 GROUPS = (1, 2, 3, 4, 7, 8, 16, 48)
 # Either side of every tile of queries or keys: 16, 32, 48, 64, 80, 96, 128 and 192, and some doubles.
@@ -19,7 +18,6 @@ def ragged(count, longest, seed=0):
     return tuple(int(longest * draw.random() ** 3) for _ in range(count))
 
 
-@pytest.mark.paths(*TILED_PATHS)
 @each_case(
     *(
         Case(dtype, queries=210, keys=275, heads=1, group=2, dims=dims, causal=causal)
@@ -74,7 +72,6 @@ def test_different_query_and_key_lengths(case, device):
     check(case, device)
 
 
-@pytest.mark.paths(*TILED_PATHS)
 @each_case(
     *(Case(queries=EDGES, heads=1, dims=dims, causal=True) for dims in WIDTHS),
     *(Case(queries=EDGES, keys=EDGES[::-1], heads=1, dims=dims) for dims in WIDTHS),

@@ -134,7 +134,7 @@ def test_portable_attention(case, device):
     ),
     attention.decoding(700, queries=2, group=3, rotary=32, interleaved=True, splits=3, **EVERY_FEATURE),
     attention.decoding(90, 3, dims=(80, 40), page_size=1, rotary=80, rows=True, starts=(7, 0), splits=1),
-    attention.Case(queries=(1, 0, 3), keys=(300, 9, 0), margins=(1, 2), group=2, dropout=0.1),
+    attention.Case(queries=(1, 0, 3), keys=(300, 9, 0), margins=(1, 2), group=2, causal=True),
 )
 def test_attention_decoding(case, device):
     checks.check(case, device)

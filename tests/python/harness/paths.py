@@ -32,6 +32,5 @@ PATHS = {
 
 CPU_PATHS = ("cpu-baseline", "cpu-avx2", "cpu-avx512")
 CUDA_PATHS = ("cuda-auto", "cuda-portable", "cuda-recurrent")
-TILED_PATHS = (*CPU_PATHS, "cuda-auto", "cuda-portable")  # for attention that no decode kernel would take
 DEFAULT_PATHS = ("cpu-auto", "cuda-auto")  # what a user gets on each device
 GATE_PATHS = (*CPU_PATHS, "cuda-auto")  # the gate has one CUDA path

@@ -67,6 +67,11 @@ class Case:
     def sequences(self):
         return len(self.queries) if self.packed else self.batch
 
+    @property
+    def never_decodes(self):
+        """Whether it is well beyond the decode kernel, which takes 16 rows a sequence in 16 bits."""
+        return self.dtype == FP32 or self.batch * self.tokens("q") * self.group > 32 * self.sequences
+
     def spans(self, side):
         """Return the index in [B, T] of each sequence's used tokens, on the side of "q" or "k"."""
         sizes = self.queries if side == "q" or self.keys is None else self.keys

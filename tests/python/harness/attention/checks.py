@@ -15,6 +15,7 @@ from harness.cases import BF16, FP16, FP32
 LIMITS = {BF16: accuracy.Limits(0.004, 0.007), FP16: accuracy.Limits(1e-3, 2e-3), FP32: accuracy.FP32}
 # In bf16, the largest error as a multiple of plain PyTorch's.
 LARGEST_ERROR_RATIOS = {"o": 2, "dq": 3, "dk": 3, "dv": 3}
+_LARGE = 2**21  # elements
 
 
 class Expected(NamedTuple):
@@ -37,8 +38,10 @@ class Expected(NamedTuple):
 
 @lru_cache(maxsize=4)
 def expected_of(case, device):
-    """Computed on the device, and kept on the CPU, where comparing needs no turn on a shared GPU."""
-    return Expected.of(make_call(case).to(device)).map(lambda _, x: x.cpu())
+    """Computed on the device. Small results go to the CPU, where comparing needs no turn on a shared GPU."""
+    expected = Expected.of(make_call(case).to(device))
+    is_small = sum(x.numel() for x in expected.exact.values()) < _LARGE
+    return expected.map(lambda _, x: x.cpu()) if is_small else expected
 
 
 def assert_expected(results, expected, dtype=None):
@@ -90,10 +93,12 @@ def _assert_largest_errors(results, exact, plain):
 def check(case, device, change=lambda call: call):
     """Hold a case to its limits, after a change that should leave the results as they are."""
     __tracebackhide__ = True
-    results = {name: x.cpu() for name, x in change(make_call(case).to(device)).run().items()}
+    expected = expected_of(case, device)
+    results = change(make_call(case).to(device)).run()
+    results = {name: x.to(expected.exact["o"].device) for name, x in results.items()}
     dtypes = {name: FP32 if name in ("lse", "probabilities") else case.dtype for name in results}
     assert {name: x.dtype for name, x in results.items()} == dtypes
-    assert_expected(results, expected_of(case, device))
+    assert_expected(results, expected)
     return results
 
 
