@@ -20,15 +20,19 @@ class Pages {
     return !cache.page_table || (cache.page_count <= kMost && -kMost <= step && step <= kMost);
   }
 
-  // The cache has a page table, and a capacity.
-  explicit Pages(const Cache& cache)
-      : table_(static_cast<const std::uint32_t*>(cache.page_table.data)),
-        row_step_(cache.page_table.stride[0] * size_of(cache.page_table.dtype) / 4),
-        entry_step_(static_cast<int>(cache.page_table.stride[1] * size_of(cache.page_table.dtype) / 4)),
-        last_page_(static_cast<std::uint32_t>(cache.page_count - 1)),
-        size_(cache.page_size),
-        shift_(std::bit_width(kMaxTokens * std::uint64_t{size_} - 1)),
-        inverse_(static_cast<std::uint32_t>(ceil_div<std::uint64_t>(std::uint64_t{1} << shift_, size_))) {}
+  // Absent if the cache has no page table, or no capacity.
+  explicit Pages(const Cache& cache) {
+    const View& table = cache.page_table;
+    if (!table || cache.capacity == 0) return;
+    const int words = size_of(table.dtype) / 4;
+    table_ = static_cast<const std::uint32_t*>(table.data);
+    row_step_ = table.stride[0] * words;
+    entry_step_ = static_cast<int>(table.stride[1] * words);
+    last_page_ = static_cast<std::uint32_t>(cache.page_count - 1);
+    size_ = cache.page_size;
+    shift_ = std::bit_width(kMaxTokens * std::uint64_t{size_} - 1);
+    inverse_ = static_cast<std::uint32_t>(ceil_div<std::uint64_t>(std::uint64_t{1} << shift_, size_));
+  }
 
   HW_HOST_DEVICE explicit operator bool() const { return table_ != nullptr; }
 

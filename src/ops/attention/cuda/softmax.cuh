@@ -20,12 +20,13 @@ struct RowTotals {
 
 class Softmax {
  public:
-  // Turns scores / scale into weights. If it returns true, which the whole warp does together, the output so
-  // far must be multiplied by `rescale`.
-  struct Nothing {
-    HW_DEVICE void operator()(int, float) const {}
+  struct NoProgress {
+    HW_DEVICE void operator()(int /*fragment*/, float /*sum*/) const {}
   };
-  template <int kCount, typename Progress = Nothing>
+
+  // Turns scores / scale into weights, and reports the lane's sum after each fragment. If it returns true,
+  // which the whole warp does together, the output so far must be multiplied by `rescale`.
+  template <int kCount, typename Progress = NoProgress>
   HW_DEVICE bool absorb(Fragment (&scores)[kCount], float scale, PerRow& rescale, Progress progress = {}) {
     const float log2_scale = scale * kLog2E;
     const bool moved = __any_sync(kAllLanes, may_outgrow(scores, 0) | may_outgrow(scores, 1));

@@ -5,11 +5,13 @@
 
 #include "ops/attention/cuda/decode/schedule.h"
 #include "ops/attention/cuda/merge.h"
+#include "ops/attention/cuda/pages.h"
 
 namespace headwater::attention::cuda::decode {
 
 struct Job {
   Problem problem;
+  Pages pages;
   Schedule schedule;
   Forward results;
 

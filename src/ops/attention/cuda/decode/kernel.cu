@@ -154,7 +154,7 @@ template <typename T, typename C>
 HW_DEVICE void attend(const Job& job, const Scoring& scoring, const Task& task, int key_head,
                       WarpMemory<C>& memory) {
   int stage = C::kStages - 1;
-  KeyLoader<C> loader(job.problem, task, key_head);
+  KeyLoader<C> loader(job, task, key_head);
   fetch_queries(memory.ring[stage].k, job.problem, task, key_head);
 #pragma unroll 1
   for (int ahead = 0; ahead < stage; ++ahead) loader.fetch(memory.ring[ahead]);

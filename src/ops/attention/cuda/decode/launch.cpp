@@ -74,7 +74,7 @@ bool suits(const Problem& problem) {
 
 bool accepts(const Problem& problem) {
   using headwater::cuda::TokenView;
-  return suits(problem) && TokenView(problem.q, problem.key_dim).vectors &&
+  return suits(problem) && Pages::can_index(problem.cache) && TokenView(problem.q, problem.key_dim).vectors &&
          TokenView(problem.k, problem.key_dim).vectors && TokenView(problem.v, problem.value_dim).vectors;
 }
 
@@ -88,6 +88,7 @@ void forward(const Problem& problem, const Forward& results, const Execution& ex
   cudaStream_t stream = headwater::cuda::stream_of(execution);
   Arena arena(execution.workspace.data);
   Job job = lay_out(problem, arena);
+  job.pages = Pages(problem.cache);
   job.results = results;
   launch_kernel(job, stream);
   if (job.schedule.slots > 0) {

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "cuda/tile.cuh"
-#include "ops/attention/cuda/decode/schedule.h"
+#include "ops/attention/cuda/decode/job.h"
 
 namespace headwater::attention::cuda::decode {
 
@@ -63,8 +63,9 @@ HW_DEVICE void gather(WideTile<kRows, kColumns>& tile, const std::uint16_t* own_
 template <typename C>
 class KeyLoader {
  public:
-  HW_DEVICE KeyLoader(const Problem& problem, const Task& task, int key_head)
-      : problem_(problem),
+  HW_DEVICE KeyLoader(const Job& job, const Task& task, int key_head)
+      : problem_(job.problem),
+        pages_(job.pages),
         row_(static_cast<std::uint32_t>(task.extent.keys.batch)),
         head_(key_head),
         position_(static_cast<int>(task.extent.keys.begin) + task.keys.begin),
@@ -76,9 +77,7 @@ class KeyLoader {
   HW_DEVICE void fetch(Stage<C>& stage) {
     const int keys = end_ - position_;
     if (keys > 0) {
-      const Cache& cache = problem_.cache;
-      const std::uint32_t page =
-          cache.page_table ? min(page_, static_cast<std::uint32_t>(cache.page_count - 1)) : row_;
+      const std::uint32_t page = pages_ ? pages_.page(entry_) : row_;
       const auto* k = problem_.k.at<const std::uint16_t>(page, token_, head_);
       const auto* v = problem_.v.at<const std::uint16_t>(page, token_, head_);
       position_ += C::kStepKeys;
@@ -91,24 +90,21 @@ class KeyLoader {
   }
 
  private:
-  // Like Cache::slot(), but it reads only the low word of a 64-bit entry, and leaves the clamp for later.
   HW_DEVICE void look_up() {
     if (position_ >= end_) return;
     token_ = std::min(position_ + lane_id() % C::kStepKeys, end_ - 1);
-    const View& table = problem_.cache.page_table;
-    if (!table) return;
-    const auto size = static_cast<std::uint32_t>(problem_.cache.page_size);
-    const int words = table.dtype == DType::kInt64 ? 2 : 1;
-    page_ = static_cast<const std::uint32_t*>(table.data)[words * table.offset(row_, token_ / size, 0)];
-    token_ %= size;
+    if (!pages_) return;
+    entry_ = pages_.entry(pages_.row(row_), token_);
+    token_ = pages_.token(token_);
   }
 
   const Problem& problem_;
+  const Pages& pages_;
   std::uint32_t row_;  // of k and v, or of the page table
   std::uint32_t head_;
   int position_;  // of the next step, along the row
   int end_;
-  std::uint32_t page_ = 0;
+  std::uint32_t entry_ = 0;
   std::uint32_t token_ = 0;
 };
 

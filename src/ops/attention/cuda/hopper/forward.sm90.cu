@@ -7,8 +7,8 @@
 // turns at issuing, so that one's softmax runs under another's products. This pipeline never drains: a tile's
 // last O is issued with the next tile's first S.
 #include "ops/attention/cuda/hopper/forward_producers.cuh"
+#include "ops/attention/cuda/hopper/forward_rows.cuh"
 #include "ops/attention/cuda/hopper/instantiate.cuh"
-#include "ops/attention/cuda/hopper/rows.cuh"
 #include "ops/attention/cuda/softmax.cuh"
 
 namespace headwater::attention::cuda::hopper {
@@ -39,6 +39,7 @@ template <typename Config>
 class Consumer {
   using T = typename Config::T;
   static constexpr int kKeys = Config::kKeys;
+  static constexpr int kReleasingFragment = 2;
   using Scores = Fragment[kKeys / kFragmentSize];
 
  public:
@@ -66,20 +67,20 @@ class Consumer {
       if (crossing && !open_tile()) break;
       Scores scores;
       begin_step(scores);
-      const PerRow factors = crossing ? close_tile(number_ - 1) : PerRow{};
+      const PerRow factors = crossing ? close_tile() : PerRow{};
       Rescale rescale = weigh(scores);
       rescale.needed &= !crossing;
       end_step(scores, rescale);
       drop_weights();
-      if (crossing) write_tile(number_ - 1, factors);
+      if (crossing) write_tile(factors);
     }
 
     turns_.wait();
     issue_output();
     turns_.pass();
-    const PerRow factors = close_tile(number_ - 1);
+    const PerRow factors = close_tile();
     finish_products(o_);
-    write_tile(number_ - 1, factors);
+    write_tile(factors);
   }
 
  private:
@@ -88,11 +89,10 @@ class Consumer {
     PerRow factors;
   };
 
-  HW_DEVICE int row(int slot) const { return warp_ * kFragmentSize + Fragment::row(2 * slot); }
-  HW_DEVICE int query_of(int slot) const { return row(slot) * params_.row_to_query >> 16; }
-  HW_DEVICE int head_of(int slot) const { return row(slot) - query_of(slot) * params_.q.heads; }
+  HW_DEVICE ForwardRows rows(unsigned number) const { return {params_, shared_.tile(number), warp_}; }
+  HW_DEVICE int first_key() const { return shared_.tile(number_).keys.begin + steps_left_ * kKeys; }
 
-  // Whether the next step needs no mask and no other option, and is not its tile's last.
+  // Whether the next step needs no mask and no other option, and does not release the queries.
   HW_DEVICE bool is_simple() const { return simple_.contains(steps_left_ - 1); }
 
   HW_DEVICE bool open_tile() {
@@ -148,33 +148,20 @@ class Consumer {
     // ptxas would wait for the output as early as it can. It keeps that wait behind this release, though,
     // whose condition always holds but is known only part of the way through the softmax.
     rescale.needed = softmax_.absorb(scores, scoring_.unit, rescale.factors, [&](int fragment, float sum) {
-      if (fragment == 2) shared_.k_ring.release(item_, !(sum < 0.0F));
+      if (fragment == kReleasingFragment) shared_.k_ring.release(item_, !(sum < 0.0F));
     });
     return rescale;
   }
 
-  // finish_scores() and absorb() with every option. It reads the tile while the products still run.
+  // Waits for the scores, and absorbs them with every option. It reads the tile while the products still run.
   HW_DEVICE Rescale weigh(Scores& scores) {
-    const ForwardTile& tile = shared_.tile(number_);
     const bool masked = !unmasked_.contains(steps_left_);
-    const auto key = [&] { return tile.keys.begin + steps_left_ * kKeys; };
-    const auto band = [&] {
-      return Band::of_queries(tile.extent, tile.queries.begin + query_of(0),
-                              tile.queries.begin + query_of(1));
-    };
-    Visible visible;
-    PerRow slopes;
-    if (masked) visible = {band(), key()};
-    if (scoring_.alibi) {
-      const auto slope = [&](int slot) {
-        return load_slope(params_.problem, tile.sequence, tile.head + head_of(slot));
-      };
-      slopes = {{slope(0), slope(1)}};
-    }
+    const Visible visible = masked ? Visible(rows(number_).band(), first_key()) : Visible();
+    const PerRow slopes = scoring_.alibi ? rows(number_).slopes() : PerRow{};
 
     finish_products<1>(scores);
     if (!Config::kQueriesInRegisters && steps_left_ == 0) shared_.q_ring.release(number_);
-    if (!scoring_.plain) scoring_.finish(scores, band(), slopes, key());
+    if (!scoring_.plain) scoring_.finish(scores, rows(number_).band(), slopes, first_key());
     if (masked) visible.select(scores);
     return absorb(scores);
   }
@@ -196,41 +183,22 @@ class Consumer {
     if (!params_.problem.dropout) return;
     const ForwardTile& tile = shared_.tile(number_);
     drop(weights_, params_.problem.dropout, tile.dropout, tile.queries.begin + warp_ * kFragmentSize,
-         tile.keys.begin + steps_left_ * kKeys);
+         first_key());
   }
 
-  // From a tile's first row.
-  HW_DEVICE std::int64_t row_offset(const Parts& parts, int slot) const {
-    return static_cast<unsigned>(query_of(slot)) * parts.first.stride[1] +
-           static_cast<unsigned>(head_of(slot)) * parts.first.stride[2];
-  }
-
-  // Writes the lse, starts a new softmax, and returns what normalises the output.
-  HW_DEVICE PerRow close_tile(unsigned number) {
-    const ForwardTile& tile = shared_.tile(number);
+  // Of the tile before: writes its lse, starts afresh, and returns what normalises its output.
+  HW_DEVICE PerRow close_tile() {
     const RowTotals totals = softmax_.totals(scoring_.unit);
-    const Parts& lse = params_.results.lse;
-    const int slot = lane_id() % 2;
-    if (lse.first && (lane_id() & 2) == 0 && query_of(slot) < tile.queries.size())
-      static_cast<float*>(lse.first.data)[tile.lse_offset + row_offset(lse, slot)] =
-          slot == 0 ? totals.lse.x[0] : totals.lse.x[1];
+    rows(number_ - 1).write_lse(totals.lse);
     softmax_ = {};
     accumulate_ = false;
     return totals.factor;
   }
 
-  HW_DEVICE void write_tile(unsigned number, const PerRow& factors) {
-    const Problem& problem = params_.problem;
-    const ForwardTile& tile = shared_.tile(number);
-    const Parts& o = params_.results.o;
-    const auto row_of = [&](int slot) {
-      return ResultRow{tile.o_offset + row_offset(o, slot),
-                       query_of(slot) < tile.queries.size() ? problem.value_dim : 0,
-                       factors.x[slot] * problem.dropout.gain};
-    };
-    write_rows<T>(o.first, {row_of(0), row_of(1)}, o_);
+  HW_DEVICE void write_tile(const PerRow& factors) {
+    rows(number_ - 1).template write_output<T>(o_, factors);
     __syncwarp();
-    shared_.tile_ring.release(number);
+    shared_.tile_ring.release(number_ - 1);
   }
 
   const ForwardParams& params_;

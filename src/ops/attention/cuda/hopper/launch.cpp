@@ -20,7 +20,7 @@ using headwater::cuda::TokenView;
 // The keys and values of a forward section should stay in L2, of which each half keeps its own copy.
 constexpr std::int64_t kSectionBytes = std::int64_t{16} << 20;
 // A group's q, d_o and dq seldom fit L2, so backward tiles share them only by running in step.
-constexpr int kBackwardGang = 16;
+constexpr int kBackwardGang = 8;
 // A split has a tile's fixed costs, and its result goes through memory in fp32.
 constexpr int kFewestStepsInSplit = 4;
 constexpr int kFewestBackwardWaves = 3;
