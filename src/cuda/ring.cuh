@@ -44,7 +44,7 @@ class Ring {
 template <int kStages>
 HW_DEVICE void relay(const Barrier (&written)[kStages], unsigned item, Barrier& readable) {
   written[item % kStages].wait(static_cast<int>(item / kStages));
-  publish_strips();
+  publish_to_products();
   __syncwarp();
   if (elect_one()) readable.arrive();
 }

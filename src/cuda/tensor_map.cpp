@@ -1,9 +1,12 @@
 #include "cuda/tensor_map.h"
 
 #include <algorithm>
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <numeric>
 #include <stdexcept>
 #include <string>
-#include <utility>
 
 #include "cuda/launch.h"
 
@@ -11,7 +14,7 @@ namespace headwater::cuda {
 namespace {
 
 constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;  // in bytes
-constexpr int kMostBoxRows = 256;
+constexpr std::int64_t kWrapStride = std::int64_t{1} << 34;   // times kRaggedRows, it is 2^64
 
 // Found through the runtime, so that the library does not link the driver.
 decltype(&cuTensorMapEncodeTiled) find_encoder() {
@@ -61,15 +64,25 @@ CUtensorMap encode(void* data, int element_size, const std::array<std::int64_t, 
   return map;
 }
 
+// Batch rows and tokens as one axis, whose stride divides both of theirs.
+struct FoldedAxis {
+  std::int64_t stride, batch_step, token_step, extent;
+
+  FoldedAxis(const View& view, const Sequences& sequences) {
+    const std::int64_t batch_stride = sequences.batch > 1 ? view.stride[0] : 0;
+    stride = std::gcd(batch_stride, view.stride[1]);
+    batch_step = stride == 0 ? 0 : batch_stride / stride;
+    token_step = stride == 0 ? 0 : view.stride[1] / stride;
+    extent = (sequences.batch - 1) * batch_step + sequences.tokens * token_step + 1;
+  }
+};
+
 }  // namespace
 
 bool fits_tensor_map(const TokenView& tensor) {
-  const View& view = tensor.view;
-  const int size = size_of(view.dtype);
-  const auto fits = [&](std::int64_t stride) { return stride >= 0 && stride < kStrideLimit / size; };
-  // A ragged map's early start must still be an address.
-  return tensor.vectors && std::all_of(view.stride, view.stride + 3, fits) &&
-         std::cmp_less(view.stride[1] * size * kMostBoxRows, reinterpret_cast<std::uintptr_t>(view.data));
+  const std::int64_t limit = kStrideLimit / size_of(tensor.view.dtype);
+  return tensor.vectors && std::all_of(tensor.view.stride, tensor.view.stride + 3,
+                                       [&](std::int64_t stride) { return stride >= 0 && stride < limit; });
 }
 
 CUtensorMap make_tensor_map(const TokenView& tensor, const Sequences& sequences, int heads) {
@@ -80,17 +93,21 @@ CUtensorMap make_tensor_map(const TokenView& tensor, const Sequences& sequences,
                    {kBoxRowBytes / size, 1, kBoxTokens, 1});
 }
 
-RaggedMap make_ragged_map(const TokenView& tensor, const std::array<std::int64_t, 3>& shape, int box_tokens,
+bool fits_ragged_map(const TokenView& tensor, const Sequences& sequences) {
+  return fits_tensor_map(tensor) && tensor.view.stride[1] * size_of(tensor.view.dtype) < kWrapStride &&
+         FoldedAxis(tensor.view, sequences).extent <= std::numeric_limits<int>::max();
+}
+
+RaggedMap make_ragged_map(const TokenView& tensor, const Sequences& sequences, int heads, int box_tokens,
                           int box_heads) {
-  constexpr int kSize = 2;
   const View& view = tensor.view;
-  const auto [batch, tokens, heads] = shape;
-  const std::int64_t step = view.stride[1] * kSize;
-  return {encode<5>(view.at<std::uint16_t>(0, -box_tokens, 0), kSize,
-                    {tensor.dim, heads, box_tokens, tokens + 1, batch},
-                    {view.stride[2] * kSize, step, step, view.stride[0] * kSize},
-                    {kBoxRowBytes / kSize, box_heads, box_tokens, 1, 1}),
-          box_tokens, box_heads};
+  const int size = size_of(view.dtype);
+  const FoldedAxis ends(view, sequences);
+  const std::int64_t row = view.stride[1] * size;
+  return {encode<5>(view.data, size, {tensor.dim, heads, kRaggedRows, ends.extent, kRaggedRows + 1},
+                    {view.stride[2] * size, row, ends.stride * size, kWrapStride - row},
+                    {kBoxRowBytes / size, box_heads, box_tokens, 1, 1}),
+          box_tokens, box_heads, static_cast<int>(ends.batch_step), static_cast<int>(ends.token_step)};
 }
 
 }  // namespace headwater::cuda

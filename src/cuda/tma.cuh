@@ -53,6 +53,7 @@ HW_DEVICE void fetch_box(void* to, const CUtensorMap& map, const Corner& at, Bar
 template <int kRows, int kColumns>
 HW_DEVICE void fetch_tokens(WideTile<kRows, kColumns>& to, const RaggedMap& map, const Corner& at, int count,
                             Barrier& barrier, int row = 0) {
+  const unsigned end = at.batch * map.batch_step + static_cast<unsigned>(at.token + count) * map.token_step;
   expect_bytes(barrier, WideTile<kRows, kColumns>::kPanels * map.tokens * map.heads * kBoxRowBytes);
 #pragma unroll
   for (int panel = 0; panel < WideTile<kRows, kColumns>::kPanels; ++panel) {
@@ -60,8 +61,8 @@ HW_DEVICE void fetch_tokens(WideTile<kRows, kColumns>& to, const RaggedMap& map,
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
         "[%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(&to.panels[panel]) +
                                                         row * kBoxRowBytes),
-        "l"(&map.map), "r"(at.column + panel * kPanelWidth), "r"(at.head), "r"(map.tokens - count),
-        "r"(at.token + count), "r"(at.batch), "r"(shared_address(&barrier))
+        "l"(&map.map), "r"(at.column + panel * kPanelWidth), "r"(at.head), "r"(kRaggedRows - count), "r"(end),
+        "n"(kRaggedRows), "r"(shared_address(&barrier))
         : "memory");
   }
 }

@@ -39,7 +39,7 @@ HW_DEVICE void multiply_by(Fragment* d, const Left& a, const Strip& b) {
 
 #else
 
-HW_DEVICE void publish_strips() {}
+HW_DEVICE void publish_to_products() {}
 
 template <int kCount>
 HW_DEVICE void begin_products(Fragment (&)[kCount]) {}

@@ -37,7 +37,7 @@ HW_DEVICE void pin(Fragment (&fragments)[kCount]) {
 }
 
 // Between ordinary writes to shared memory and the products or copies that use it next.
-HW_DEVICE void publish_strips() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+HW_DEVICE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <typename... Results>
 HW_DEVICE void begin_products(Results&... results) {

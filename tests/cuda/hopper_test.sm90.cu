@@ -75,7 +75,7 @@ __global__ void copy_tokens(const __grid_constant__ RaggedMap map, int token, in
 
 TEST_F(Hopper, RaggedBoxesEndAtAnyToken) {
   const auto from = Matrix<bf16>::random(21, 96);
-  const RaggedMap map = make_ragged_map(from.tokens(88), {1, 21, 1}, 16);
+  const RaggedMap map = make_ragged_map(from.tokens(88), {1, 21}, 1, 16);
   for (const int token : {0, 5}) {
     for (const int count : {0, 1, 7, 16}) {
       const Matrix<bf16> to(16, kWide);
@@ -122,8 +122,8 @@ TEST_F(Hopper, WideTilesMultiplyAlongEitherAxis) {
   const auto b = Matrix<bf16>::random(48, kWide);
   const Matrix<float> s(64, 48);
   const Matrix<float> o(64, kWide);
-  run(multiply_twice, kWarpgroupSize, make_ragged_map(a.tokens(), {1, 64, 1}, 64),
-      make_ragged_map(b.tokens(), {1, 48, 1}, 48), s.data(), o.data());
+  run(multiply_twice, kWarpgroupSize, make_ragged_map(a.tokens(), {1, 64}, 1, 64),
+      make_ragged_map(b.tokens(), {1, 48}, 1, 48), s.data(), o.data());
   expect_elements(s, [&](int i, int j) { return sum_of(kWide, [&](int c) { return a(i, c) * b(j, c); }); });
   expect_elements(o, [&](int i, int j) {
     return sum_of(48, [&](int k) { return s(i, k) < 0.0F ? -b(k, j) : b(k, j); });

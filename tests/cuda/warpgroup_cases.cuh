@@ -19,7 +19,7 @@ __global__ void multiply_strips(TokenView a, TokenView b, float* by_one, float* 
   fill<kWarpgroupSize>(shared.a, a);
   fill<kWarpgroupSize>(shared.b[0], b);
   fill<kWarpgroupSize>(shared.b[1], b, 16);
-  publish_strips();
+  publish_to_products();
   __syncthreads();
 
   const int row = 16 * warp_id();

@@ -257,7 +257,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     for (Barrier& readable : shared.ds_readable) readable.init_for_threads(1);
     shared.permits.init(1, 1);
     for (Barrier& added : shared.added) added.init_for_threads(kConsumerWarps);
-    publish_strips();
+    publish_to_products();
   }
   __syncthreads();
   const int steps = __shfl_sync(kAllLanes, shared.tile.steps, 0);

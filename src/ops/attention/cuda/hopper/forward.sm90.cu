@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     for (Barrier& gathered : shared.k_gathered) gathered.init(1);
     for (Barrier& gathered : shared.v_gathered) gathered.init(1);
     shared.running_low.init(1);
-    publish_strips();
+    publish_to_products();
   }
   __syncthreads();
 

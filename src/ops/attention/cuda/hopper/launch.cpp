@@ -14,6 +14,8 @@ namespace {
 
 using headwater::cuda::check;
 using headwater::cuda::device_info;
+using headwater::cuda::fits_ragged_map;
+using headwater::cuda::make_ragged_map;
 using headwater::cuda::stream_of;
 using headwater::cuda::TokenView;
 
@@ -86,18 +88,19 @@ bool must_gather(const Problem& problem) {
          (cache.page_size % kSmallestBox != 0 || cache.starts || problem.mask.left < cache.capacity);
 }
 
-bool fits(const View& view, int dim) { return headwater::cuda::fits_tensor_map({view, dim}); }
+// The first two axes of k and v.
+Sequences key_rows(const Problem& problem) {
+  const Cache& cache = problem.cache;
+  if (cache.page_table) return {cache.page_count, cache.page_size};
+  return cache ? Sequences{cache.row_count, cache.capacity} : problem.keys.sequences;
+}
+
 bool has_vectors(const View& view, int dim) { return TokenView(view, dim).vectors; }
 
 bool accepts_inputs(const Problem& problem) {
-  return fits(problem.q, problem.key_dim) && fits(problem.k, problem.key_dim) &&
-         fits(problem.v, problem.value_dim);
-}
-
-RaggedMap map_tokens(const View& view, const Sequences& sequences, int heads, int dim, int box_tokens,
-                     int box_heads = 1) {
-  return headwater::cuda::make_ragged_map({view, dim}, {sequences.batch, sequences.tokens, heads}, box_tokens,
-                                          box_heads);
+  return fits_ragged_map({problem.q, problem.key_dim}, problem.queries.sequences) &&
+         fits_ragged_map({problem.k, problem.key_dim}, key_rows(problem)) &&
+         fits_ragged_map({problem.v, problem.value_dim}, key_rows(problem));
 }
 
 // Sets all but the maps.
@@ -150,7 +153,8 @@ bool accepts(const Problem& problem, const Forward& results) {
 }
 
 bool accepts(const Problem& problem, const Backward& gradients) {
-  return accepts_inputs(problem) && fits(gradients.d_o, problem.value_dim) &&
+  return accepts_inputs(problem) &&
+         fits_ragged_map({gradients.d_o, problem.value_dim}, problem.queries.sequences) &&
          has_vectors(gradients.o, problem.value_dim) && has_vectors(gradients.dq, problem.key_dim) &&
          has_vectors(gradients.dk, problem.key_dim) && has_vectors(gradients.dv, problem.value_dim);
 }
@@ -178,21 +182,17 @@ void forward(const Problem& problem, const Partials& results, const Execution& e
   const int packed = choose_packing(problem, shape.rows());
   const int block = shape.rows() / packed;
 
-  ForwardParams params{.q = map_tokens(problem.q, queries, problem.heads, problem.key_dim, block, packed),
-                       .problem = problem,
-                       .results = results,
-                       .row_to_query = ceil_div(1 << 16, packed)};
-  const Cache& cache = problem.cache;
-  const auto map_keys = [&](const Sequences& rows, int box) {
-    params.k = map_tokens(problem.k, rows, problem.key_heads, problem.key_dim, box);
-    params.v = map_tokens(problem.v, rows, problem.key_heads, problem.value_dim, box);
-  };
-  if (cache.page_table) {
-    params.pages = Pages(cache);
-    params.gathers = must_gather(problem);
-    if (!params.gathers) map_keys({cache.page_count, cache.page_size}, std::gcd(cache.page_size, shape.keys));
-  } else {
-    map_keys(cache ? Sequences{cache.row_count, cache.capacity} : problem.keys.sequences, shape.keys);
+  ForwardParams params{
+      .q = make_ragged_map({problem.q, problem.key_dim}, queries, problem.heads, block, packed),
+      .problem = problem,
+      .results = results,
+      .pages = Pages(problem.cache),
+      .gathers = must_gather(problem),
+      .row_to_query = ceil_div(1 << 16, packed)};
+  if (!params.gathers) {
+    const int box = params.pages ? std::gcd(problem.cache.page_size, shape.keys) : shape.keys;
+    params.k = make_ragged_map({problem.k, problem.key_dim}, key_rows(problem), problem.key_heads, box);
+    params.v = make_ragged_map({problem.v, problem.value_dim}, key_rows(problem), problem.key_heads, box);
   }
   params.order = {.block = block,
                   .lanes = problem.heads / packed * results.splits,
@@ -221,10 +221,10 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
   const Sequences& queries = problem.queries.sequences;
   const Sequences& keys = problem.keys.sequences;
   BackwardParams params{
-      .q = map_tokens(problem.q, queries, problem.heads, problem.key_dim, shape.queries),
-      .k = map_tokens(problem.k, keys, problem.key_heads, problem.key_dim, shape.keys),
-      .v = map_tokens(problem.v, keys, problem.key_heads, problem.value_dim, shape.keys),
-      .d_o = map_tokens(gradients.d_o, queries, problem.heads, problem.value_dim, shape.queries),
+      .q = make_ragged_map({problem.q, problem.key_dim}, queries, problem.heads, shape.queries),
+      .k = make_ragged_map({problem.k, problem.key_dim}, keys, problem.key_heads, shape.keys),
+      .v = make_ragged_map({problem.v, problem.value_dim}, keys, problem.key_heads, shape.keys),
+      .d_o = make_ragged_map({gradients.d_o, problem.value_dim}, queries, problem.heads, shape.queries),
       .problem = problem,
       .gradients = gradients};
   Arena arena(execution.workspace.data);

@@ -152,7 +152,7 @@ class Differentiate {
   HW_DEVICE void add_block(const Stage& stage, const Step& step) {
     const auto& rows = shared_.inputs.pair;
     const int key_dim = params_.problem.key_dim, value_dim = params_.problem.value_dim;
-    Scores p[1], ds[1];
+    Fragment p[1][kCount], ds[1][kCount];  // nvcc 13.0 would leave an array of Scores uninitialised
     add_dot_products<kOwnsKeys>(p, rows[0], first_row(), stage.pair[0], key_dim);
     if (!is_dv(0)) add_dot_products<kOwnsKeys>(ds, rows[1], first_row(), stage.pair[1], value_dim);
     if (is_plain(stage, step)) {
@@ -163,7 +163,7 @@ class Differentiate {
 #pragma unroll
     for (int sum = 0; sum < kSums; ++sum) {
       const bool dv = is_dv(sum);
-      Scores weights[1];
+      Fragment weights[1][kCount];
 #pragma unroll
       for (int n = 0; n < kCount; ++n)
         weights[0][n] = generate([&](int i) { return dv ? p[0][n][i] : ds[0][n][i]; });

@@ -98,7 +98,7 @@ HW_DEVICE void fill_slot(const ScanParams& params, const typename Config::Loader
     const auto scalars = Rule::fetch(params.problem, job, step);
     loader.finish(slot, job, step, round);
     Rule::prepare(slot, scalars, shared.common.table, params, job, step);
-    publish_strips();
+    publish_to_products();
     slot.ready.arrive();
   }
 }

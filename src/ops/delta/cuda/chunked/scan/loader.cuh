@@ -76,7 +76,7 @@ struct TmaLoader : Sources<Rule, CUtensorMap> {
         }) {}
 
   HW_DEVICE void start(Slot<Rule>& slot, const Job& job, int step) const {
-    publish_strips();  // the slot's earlier writers go before the copy engine
+    publish_to_products();  // the slot's earlier writers go before the copy engine
     if (elect_one()) {
       expect_boxes(slot.loaded, Rule::kPanels * this->panel_strips + job.groups);
       this->for_each_strip(slot, job, [&](Strip& strip, const CUtensorMap& source, int head, int column) {
