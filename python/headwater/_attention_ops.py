@@ -141,7 +141,10 @@ def _empty_gradients(*args: Any) -> tuple[Tensor, ...]:
 def _backward_real(*args: Any) -> tuple[Tensor, ...]:
     gradients = _empty_gradients(*args)
     deterministic = args[-5] or torch.are_deterministic_algorithms_enabled()
-    _native.run(_backward, (*args[:-5], deterministic, *args[-4:], *gradients))
+    o, lse, d_o, d_lse = args[-4:]
+    if d_o.is_cuda and d_o.stride(-1) != 1:  # as after o.sum(); the fastest kernels need whole rows
+        d_o = d_o.contiguous()
+    _native.run(_backward, (*args[:-5], deterministic, o, lse, d_o, d_lse, *gradients))
     return gradients
 
 

@@ -25,8 +25,9 @@ struct SharedOperand {
 };
 
 template <bool kDown, int kRows, int kColumns>
-HW_DEVICE SharedOperand<kDown> operand(const WideTile<kRows, kColumns>& tile, int row, int column) {
-  return {&tile.panels[column / kPanelWidth], sizeof tile.panels[0], row, column % kPanelWidth};
+HW_DEVICE SharedOperand<kDown> operand(const WideTile<kRows, kColumns>& tile, int row, unsigned column) {
+  return {&tile.panels[column / kPanelWidth], sizeof tile.panels[0], row,
+          static_cast<int>(column % kPanelWidth)};
 }
 
 // Keeps the compiler from moving a use of the fragments across this point.

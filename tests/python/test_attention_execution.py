@@ -248,3 +248,17 @@ def test_unchecked_bad_metadata_stays_within_its_tensors(case, name, index, valu
         call[pool].copy_(make_call(case)[pool])
     assert_same_bits(call.map(whole_buffer).tensors, before.tensors)
     assert_expected(call.run(), expected_of(case, device))
+
+
+@pytest.mark.paths("cuda-auto")
+@pytest.mark.parametrize("offsets", [(0, 1024, 512, 1024, 1024), (0, 1024, 512, 1024)], ids=str)
+def test_falling_offsets_do_not_hang_the_deterministic_backward_pass(offsets, device):
+    x = torch.randn(1, 1024, 1, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
+
+    def gradient(bounds):
+        o = hw.attention(x, x, x, cu_seqlens=torch.tensor(bounds, device=device), deterministic=True)
+        return torch.autograd.grad(o, x, x)[0]
+
+    before = gradient((0, 512, 1024))
+    gradient(offsets)
+    assert torch.equal(gradient((0, 512, 1024)), before)

@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from harness.attention.cases import Case, each_case, make_call
 from harness.attention.checks import assert_expected, check, expected_of
 from harness.cases import BF16, FP16, FP32
+
+import headwater as hw
 
 # One for each kind of kernel.
 KERNELS = (
@@ -93,8 +96,20 @@ def test_heads_that_differ_widely(case, device):
     assert_expected(results, expected_of(case, device))
 
 
-@pytest.mark.xfail(reason="the backward pass reads o as it was rounded", raises=pytest.fail.Exception)
-@each_case(Case(queries=40, keys=1, dropout=0.1), Case(FP16, queries=40, keys=1, dropout=0.1))
-def test_score_gradients_that_cancel(case, device):
-    """A score's gradient is its weight times d_o . (v - o), which cancels if one key has all the weight."""
-    check(case, device)
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 0.007), (torch.float16, 0.002)], ids=str)
+@pytest.mark.parametrize(("keys", "p"), [(1, 0.1), (2, 0.0)])
+def test_score_gradients_that_cancel_are_accurate_against_their_terms(keys, p, dtype, limit, device):
+    """A score's gradient is its weight times d_o . v - d_o . o, where o has been rounded."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, tokens, 2, 64) for tokens in (300, keys, keys, 300)]
+    *qkv, d_o = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    dropout = hw.Dropout(p, torch.tensor([1, 2], device=device))
+    exact = [x.double().requires_grad_() for x in qkv]
+    o, lse = hw.reference.attention(*exact, dropout=dropout, output_lse=True)
+    expected = torch.autograd.grad(o, exact[:2], d_o.double(), retain_graph=True)
+    second_terms = torch.autograd.grad(lse, exact[:2], (d_o * o.detach()).sum(-1))
+
+    leaves = [x.requires_grad_() for x in qkv]
+    found = torch.autograd.grad(hw.attention(*leaves, dropout=dropout), leaves[:2], d_o)
+    for ours, true, term in zip(found, expected, second_terms, strict=True):
+        assert (ours - true).norm() <= limit * torch.maximum(true.norm(), term.norm())

@@ -146,7 +146,9 @@ def test_empty_things(case, device):
     Case(queries=1300, heads=1, group=16, dims=(128, 128), causal=True, deterministic=True),
     Case(batch=9, queries=520, heads=4, group=8, dims=(128, 128), causal=True),  # One block sums a group.
     Case(queries=130, keys=9000, heads=1, group=2, dims=(128, 128), causal=True),
-    Case(queries=9000, keys=130, heads=1, group=2, dims=(128, 128)),
+    *(Case(queries=9000, keys=130, heads=1, group=2, dims=dims) for dims in WIDTHS),
+    Case(queries=3000, heads=1, dims=(256, 256), window=(700, 200), deterministic=True),
+    Case(batch=2, queries=2500, heads=2, group=4, dims=(128, 128), window=(1000, 0), deterministic=True),
 )
 def test_more_tiles_than_multiprocessors(case, device):
     check(case, device)

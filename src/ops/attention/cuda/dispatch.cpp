@@ -26,6 +26,10 @@ bool may_use_hopper(const Problem& problem) {
   return settings().cuda_path == CudaPath::kAuto && hopper::supports(problem);
 }
 
+bool may_use_hopper_backward(const Problem& problem) {
+  return may_use_hopper(problem) && hopper::supports_backward(problem);
+}
+
 // Where a tiled kernel writes, and the rest of its workspace.
 struct ForwardPlan {
   Partials partials;
@@ -64,7 +68,7 @@ std::size_t forward_workspace_bytes(const Problem& problem) {
 
 std::size_t backward_workspace_bytes(const Problem& problem) {
   return std::max(portable::backward_workspace_bytes(problem),
-                  may_use_hopper(problem) ? hopper::backward_workspace_bytes(problem) : 0);
+                  may_use_hopper_backward(problem) ? hopper::backward_workspace_bytes(problem) : 0);
 }
 
 void forward(const Problem& problem, const Forward& results, const Execution& execution) {
@@ -95,7 +99,7 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
   clear_gaps(problem.queries, {gradients.dq, problem.heads, problem.key_dim}, {}, stream_of(execution));
   clear_gaps(problem.keys, {gradients.dk, problem.key_heads, problem.key_dim},
              {gradients.dv, problem.key_heads, problem.value_dim}, stream_of(execution));
-  const bool on_hopper = may_use_hopper(problem) && hopper::accepts(problem, gradients);
+  const bool on_hopper = may_use_hopper_backward(problem) && hopper::accepts(problem, gradients);
   (on_hopper ? hopper::backward : portable::backward)(problem, gradients, execution);
 }
 

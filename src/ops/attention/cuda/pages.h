@@ -1,4 +1,5 @@
-// Cache::slot() in a few 32-bit instructions, for the loops that look up every key.
+// Cache::slot() in a few 32-bit instructions, for the loops that look up every key. A bad entry is clamped
+// too, but to the last page.
 #pragma once
 
 #include <algorithm>

@@ -80,7 +80,7 @@ struct Scoring {
   float softcap = 0.0F;
   float inner_scale = 0.0F;  // scale / softcap
   float factor = 1.0F;       // the last one, if it is applied at once
-  float unit = 1.0F;         // the last one, if it is left
+  float unit = 1.0F;         // the last one, if it is left: finish() gives scores in this unit
   float per_unit = 1.0F;
   bool alibi = false;
   bool plain = true;  // finish() has nothing to do
@@ -95,9 +95,6 @@ struct Scoring {
     per_unit = 1.0F / unit;
     plain = softcap == 0.0F && factor == 1.0F && !alibi;
   }
-
-  // What finish() leaves is the score divided by this.
-  HW_DEVICE float pending_scale() const { return unit; }
 
   template <bool kPrecise = false, int kCount>
   HW_DEVICE void finish(Fragment (&scores)[kCount], const Band& band, const PerRow& slopes, int first) const {

@@ -114,7 +114,7 @@ struct Attention {
     scoring.finish(scores, band, slopes, first_key);
     if (!unmasked.contains({first_key, first_key + C::kStepKeys})) apply_mask(scores, band, first_key);
 
-    if (PerRow rescale; softmax.absorb(scores, scoring.pending_scale(), rescale)) {
+    if (PerRow rescale; softmax.absorb(scores, scoring.unit, rescale)) {
 #pragma unroll
       for (int n = 0; n < kValueFragments; ++n) output[n] = output[n] * rescale;
     }
@@ -173,7 +173,7 @@ HW_DEVICE void attend(const Job& job, const Scoring& scoring, const Task& task, 
   }
 
   __syncwarp();  // the outbox overlays the ring, whose remaining groups are empty
-  memory.outbox.put(attention.output, attention.softmax.totals(scoring.pending_scale()));
+  memory.outbox.put(attention.output, attention.softmax.totals(scoring.unit));
 }
 
 template <typename T, typename C>

@@ -62,13 +62,17 @@ void merge_parts(const Job& job, cudaStream_t stream) {
 
 }  // namespace
 
-// The kernel keeps a page's number, or a batch row's, in 32 bits.
+// One long sequence could hold all of a packed batch's spare queries, and its every tile would read its keys
+// again. The kernel keeps a page's number, or a batch row's, in 32 bits.
 bool suits(const Problem& problem) {
   const std::int64_t tokens = query_tokens(problem);
-  const std::int64_t pages =
-      std::max({problem.cache.page_count, problem.cache.row_count, problem.sequence_count()});
+  const std::int64_t count = problem.sequence_count();
+  const std::int64_t spare_tiles = (tokens - count) * problem.group() / kTileRows;
+  const std::int64_t pages = std::max({problem.cache.page_count, problem.cache.row_count, count});
   return size_of(problem.q.dtype) == 2 && !problem.dropout && problem.group() <= kTileRows && tokens > 0 &&
-         tokens * problem.group() <= kTileRows * problem.sequence_count() &&
+         tokens * problem.group() <= kTileRows * count &&
+         (!problem.queries.sequences.packed() ||
+          spare_tiles <= std::max<std::int64_t>(count / 4, kTileRows)) &&
          pages <= std::numeric_limits<std::uint32_t>::max();
 }
 

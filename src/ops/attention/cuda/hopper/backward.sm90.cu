@@ -4,8 +4,8 @@
 //   dV += P^T dO    dK += dS^T Q      dQ^T += K^T dS^T
 //
 // With keys for rows, P^T and dS^T feed dV and dK from registers, where those stay. Each of two warpgroups
-// owns 64 keys; at the widest head size they instead make the same scores and own half the channels each.
-// dQ needs both warpgroups' dS through shared memory, so it is made one step late: neither then waits for the
+// owns 64 keys. At the widest head size two blocks make the same scores, and each owns half the channels. dQ
+// needs both warpgroups' dS through shared memory, so it is made one step late: neither then waits for the
 // other, and one's products run under the other's arithmetic. It is added to fp32 sums in global memory.
 #include "ops/attention/cuda/hopper/backward_producers.cuh"
 #include "ops/attention/cuda/hopper/instantiate.cuh"
@@ -18,16 +18,17 @@ template <typename Config>
 class Consumer {
   using T = typename Config::T;
   static constexpr int kFragments = Config::kQueries / kFragmentSize;
-  static constexpr bool kSharedKeys = Config::kKeys == kGroupRows;
-  static constexpr int kOwnKeyDim = Config::kKeyDim / (kSharedKeys ? 2 : 1);
-  static constexpr int kOwnValueDim = Config::kValueDim / (kSharedKeys ? 2 : 1);
   static constexpr int kEarlyFragments = std::min(kFragments, 4);  // whose statistics there are registers for
   using Slice = Fragment[Config::kSliceFragments];
 
  public:
   HW_DEVICE Consumer(const BackwardParams& params, const Scoring& scoring, typename Config::Shared& shared,
                      int warp)
-      : params_(params), scoring_(scoring), shared_(shared), warp_(warp) {}
+      : params_(params),
+        scoring_(scoring),
+        shared_(shared),
+        warp_(warp),
+        part_(Config::kParts == 1 ? 0 : shared.tile.part) {}
 
   HW_DEVICE void run(int steps) {
     if (steps > 0) {
@@ -46,13 +47,14 @@ class Consumer {
       await_ds(steps - 1);
       add_slices(steps - 1, previous, group());
     }
-    write_keys(params_.dk, params_.problem.key_dim, kOwnKeyDim, dk_, scoring_.scale);
-    write_keys(params_.dv, params_.problem.value_dim, kOwnValueDim, dv_, params_.problem.dropout.gain);
+    write_keys(params_.dk, params_.problem.key_dim, Config::kOwnKeyDim, dk_, scoring_.scale);
+    write_keys(params_.dv, params_.problem.value_dim, Config::kOwnValueDim, dv_,
+               params_.problem.dropout.gain);
   }
 
  private:
   HW_DEVICE int group() const { return warp_ / kWarpgroupWarps; }
-  HW_DEVICE int first_row() const { return warp_ * kFragmentSize % Config::kKeys; }
+  HW_DEVICE int first_row() const { return warp_ * kFragmentSize; }
   HW_DEVICE int first_key() const { return shared_.tile.keys.begin + first_row(); }
 
   // The blocks whose queries all see all of this warp's keys.
@@ -76,7 +78,7 @@ class Consumer {
                                       Left (&ds)[kFragments]) {
     const unsigned stage = shared_.query_ring.stage(step.number);
     const auto& statistics = shared_.statistics[stage];
-    const int group_row = kSharedKeys ? 0 : group() * kGroupRows;
+    const int group_row = group() * kGroupRows;
     Fragment scores[kFragments];
     Fragment dp[kFragments];
     begin_products(scores, dp);
@@ -145,14 +147,14 @@ class Consumer {
                             bool more) {
     const unsigned stage = shared_.query_ring.stage(step);
     const unsigned handover = static_cast<unsigned>(step) % Config::kHandovers;
-    const int first_panel = kSharedKeys ? group() * kOwnKeyDim / kPanelWidth : 0;
+    const int first_panel = part_ * Config::kOwnKeyDim / kPanelWidth;
     Slice dq;
     begin_products(dq);
     issue_slice(dq, step + Config::kHandovers - 1, group());
 #pragma unroll
     for (int n = 0; n < kFragments; ++n) {
-      if (!kSharedKeys || n % 2 == group())
-        store(ds[n], shared_.ds[handover].panels[n / 4], first_row(), n % 4 * kFragmentSize);
+      const unsigned column = handover * Config::kHandoverWidth + n * kFragmentSize;
+      store(ds[n], shared_.ds.panels[column / kPanelWidth], first_row(), column % kPanelWidth);
     }
     begin_products(dv_, dk_);
     multiply_columns<T>(dv_, p, shared_.d_o[stage], first_panel);
@@ -164,24 +166,24 @@ class Consumer {
       __syncwarp();
       if (elect_one()) shared_.ds_stored[handover].arrive();
     };
-    if (Config::kSlices <= Config::kGroups) hand_over();
+    if (Config::kOwnSlices <= Config::kGroups) hand_over();
     if (step > 0) add_slice(dq, step - 1, previous, group());
     await_queries(step + 1, more);
     finish_products(dv_, dk_);
     shared_.query_ring.release(step);
-    if (Config::kSlices > Config::kGroups) {
+    if (Config::kOwnSlices > Config::kGroups) {
       if (step > 0) add_slices(step - 1, previous, group() + Config::kGroups);
       hand_over();
     }
   }
 
   HW_DEVICE void issue_slice(Slice& dq, unsigned step, int slice) {
-    const auto& ds = shared_.ds[step % Config::kHandovers];
+    const int column = step % Config::kHandovers * Config::kHandoverWidth + Config::slice_query(slice);
+    const int channel = Config::slice_panel(part_ * Config::kOwnSlices + slice) * kPanelWidth;
 #pragma unroll
     for (int key = 0; key < Config::kKeys; key += kFragmentSize) {
-      wgmma<T, Config::kSliceFragments>(
-          dq, operand<true>(shared_.k, key, Config::slice_panel(slice) * kPanelWidth),
-          operand<true>(ds, key, Config::slice_query(slice)), key > 0);
+      wgmma<T, Config::kSliceFragments>(dq, operand<true>(shared_.k, key, channel),
+                                        operand<true>(shared_.ds, key, column), key > 0);
     }
     commit_products();
   }
@@ -190,7 +192,7 @@ class Consumer {
   HW_DEVICE void add_slices(int step, std::int64_t index, int first) {
     __builtin_assume(first >= 0);
 #pragma unroll 1
-    for (int slice = first; slice < Config::kSlices; slice += Config::kGroups) {
+    for (int slice = first; slice < Config::kOwnSlices; slice += Config::kGroups) {
       Slice dq;
       begin_products(dq);
       issue_slice(dq, step, slice);
@@ -200,10 +202,10 @@ class Consumer {
   }
 
   HW_DEVICE void add_slice(const Slice& dq, int step, std::int64_t index, int slice) {
-    const bool last = slice + Config::kGroups >= Config::kSlices;
+    const bool last = slice + Config::kGroups >= Config::kOwnSlices;
     const bool ordered = params_.problem.deterministic;
     if (ordered) shared_.permits.wait(step);
-    float4* const sums = Config::slice_sums(params_.blocks, index, slice);
+    float4* const sums = Config::slice_sums(params_.blocks, index, part_ * Config::kOwnSlices + slice);
 #pragma unroll
     for (int half = 0; half < 2 * Config::kSliceFragments; ++half) {
       add_atomically(sums + half * kWarpgroupSize, dq[half / 2].x + half % 2 * 4);
@@ -225,7 +227,7 @@ class Consumer {
                             float factor) {
     const BackwardTile& tile = shared_.tile;
     const Span& span = tile.extent.keys;
-    const int channel = kSharedKeys ? group() * own_dim : 0;
+    const int channel = part_ * own_dim;
     const auto row_of = [&](int slot) {
       const int key = first_key() + Fragment::row(2 * slot);
       return ResultRow{to.offset(tile.share, span.batch, span.begin + key, tile.key_head, channel),
@@ -238,10 +240,11 @@ class Consumer {
   const Scoring& scoring_;
   typename Config::Shared& shared_;
   int warp_;  // among the consumers
+  int part_;
   bool plain_ = false;
   PerColumn lse_[kEarlyFragments];
-  Fragment dk_[kOwnKeyDim / kFragmentSize];
-  Fragment dv_[kOwnValueDim / kFragmentSize];
+  Fragment dk_[Config::kOwnKeyDim / kFragmentSize];
+  Fragment dv_[Config::kOwnValueDim / kFragmentSize];
 };
 
 template <typename Config>

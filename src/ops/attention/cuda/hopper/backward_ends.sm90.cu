@@ -36,6 +36,19 @@ HW_DEVICE bool is_inside(const TokenBlock& block, int dim, int row, int panel) {
   return row < block.span.length && panel * kPanelWidth + static_cast<int>(threadIdx.x % kRowLanes * 8) < dim;
 }
 
+// By a whole block.
+HW_DEVICE void reset_queue(const BackwardParams& params) {
+  bool rising = true;
+  const auto scan = [&](const Sequences& sequences) {
+    for (std::int64_t i = threadIdx.x; sequences.packed() && i < sequences.count; i += kThreads)
+      rising &= sequences.boundary(i) <= sequences.boundary(i + 1);
+  };
+  scan(params.problem.queries.sequences);
+  scan(params.problem.keys.sequences);
+  const bool complete = __syncthreads_and(static_cast<int>(rising)) != 0;
+  if (threadIdx.x == 0) *params.queue = {0, complete};
+}
+
 // Finds each query's statistics, and zeroes its sums.
 template <typename Config>
 __global__ void __launch_bounds__(kThreads)
@@ -44,7 +57,7 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kQueries = Config::kQueries;
   const Problem& problem = params.problem;
   const Backward& gradients = params.gradients;
-  if (blockIdx.x == 0 && threadIdx.x == 0) *params.tickets = 0;
+  if (blockIdx.x == 0 && problem.deterministic) reset_queue(params);
   const TokenBlock block = own_block(problem.queries, problem.heads, kQueries);
   if (block.span.length <= 0) return;
 
@@ -83,13 +96,13 @@ __global__ void __launch_bounds__(kThreads)
     statistics.lse.at(own) = plain ? lse * kLog2E : lse;
     statistics.delta.at(own) = products[own] - d_lse;
   }
+  if (own < Config::kParts) params.blocks.turns[std::int64_t{blockIdx.x} * Config::kParts + own] = 0;
   if (own != 0) return;
   statistics.dropout = problem.dropout
                            ? DropoutBits(problem.dropout, block.sequence * problem.heads + block.head)
                            : DropoutBits();
   statistics.slope = load_slope(problem, block.sequence, block.head);
   statistics.plain = plain;
-  params.blocks.turns[blockIdx.x] = 0;
 }
 
 // Scales, rounds and transposes the sums of dq.
@@ -141,7 +154,7 @@ __global__ void __launch_bounds__(kThreads) add_shares(const __grid_constant__ B
     for (int panel = 0; is_inside(block, dim, row, panel); ++panel) {
       const int channel = panel * kPanelWidth + static_cast<int>(threadIdx.x % kRowLanes) * Piece<T>::kSize;
       Fragment sum;
-      for (int share = 0; share < params.shares; ++share) {
+      for (int share = 0; share < params.shares.count(); ++share) {
         const auto* const from = reinterpret_cast<const PerColumn*>(
             static_cast<const float*>(shares.first.data) +
             shares.offset(share, block.span.batch, block.span.begin + row, block.head, channel));
@@ -178,7 +191,7 @@ void launch_conversion(Width width, const BackwardParams& params, cudaStream_t s
     using Config = BackwardConfig<T, kWidth>;
     launch(write_dq<Config>,
            over_blocks("writing dq", problem.queries, problem.heads, Config::kQueries, stream), params);
-    if (params.shares == 1) return;
+    if (params.shares.count() == 1) return;
     launch(add_shares<T>,
            over_blocks("adding up dk and dv", problem.keys, problem.key_heads, kRowsAtOnce, stream), params);
   });

@@ -8,11 +8,20 @@
 
 namespace headwater::attention::cuda::hopper {
 
+// Tiles usually start at the last block, where all of them end. Under a window they end at different blocks
+// but are equally long, so each starts where it is at block -t, modulo that length, at time t.
+HW_DEVICE int first_step(const Extent& extent, const Interval& blocks, int block_size) {
+  if (extent.mask.left >= extent.key_count()) return blocks.end - 1;
+  const int length = ceil_div(kBackwardKeys + extent.mask.left + extent.mask.right, block_size);
+  const int aligned = blocks.end / length * length - 1;
+  return blocks.contains(aligned) ? aligned : blocks.end - 1;
+}
+
 // A tile may wait for those before it, so in the deterministic mode they are taken up strictly in order.
 template <typename Config>
 HW_DEVICE void describe_tile(const BackwardParams& params, BackwardTile& tile) {
   const Problem& problem = params.problem;
-  const unsigned ticket = problem.deterministic ? atomicAdd(params.tickets, 1U) : blockIdx.x;
+  const unsigned ticket = problem.deterministic ? atomicAdd(&params.queue->tickets, 1U) : blockIdx.x;
   const Place place = params.order.place(problem.keys.sequences, gridDim.x - 1 - ticket);
   tile.steps = -1;
   if (place.first < 0) return;
@@ -20,16 +29,25 @@ HW_DEVICE void describe_tile(const BackwardParams& params, BackwardTile& tile) {
   const Interval keys{place.first, min(place.first + Config::kKeys, extent.key_count())};
   if (keys.size() == 0) return;
 
-  const Interval queries = extent.queries_seeing(keys);
-  const int heads = problem.group() / params.shares;
+  const Shares& shares = params.shares;
+  const int lane = place.lane / Config::kParts;
+  const int heads = problem.group() / shares.heads;
+  const int first_head = lane / shares.queries * heads;
+  const Interval seeing = extent.queries_seeing(keys);
+  const Interval shared =
+      Interval{0, extent.query_count()}.part(lane % shares.queries, shares.queries, Config::kQueries);
+  const Interval queries{max(seeing.begin, shared.begin), min(seeing.end, shared.end)};
+
   tile.extent = extent;
   tile.keys = keys;
-  tile.heads = {place.lane * heads, (place.lane + 1) * heads};
+  tile.heads = {first_head, first_head + heads};
   tile.first_block = problem.queries.sequences.first_block(place.sequence, Config::kQueries);
-  tile.last_block = (queries.end - 1) / Config::kQueries;
-  tile.key_head = place.lane / params.shares;
-  tile.share = place.lane % params.shares;
-  tile.steps = queries.size() == 0 ? 0 : heads * (tile.last_block + 1 - queries.begin / Config::kQueries);
+  tile.blocks = {queries.begin / Config::kQueries, ceil_div(queries.end, Config::kQueries)};
+  tile.start = first_step(extent, tile.blocks, Config::kQueries);
+  tile.key_head = lane / shares.count();
+  tile.share = lane % shares.count();
+  tile.part = place.lane % Config::kParts;
+  tile.steps = queries.size() == 0 ? 0 : heads * tile.blocks.size();
 }
 
 HW_DEVICE Corner corner(const Span& span, int token, int head) {
@@ -59,18 +77,23 @@ HW_DEVICE void fetch_tile(const BackwardParams& params, typename Config::Shared&
   }
 }
 
-using Turn = ::cuda::atomic_ref<unsigned, ::cuda::thread_scope_device>;
+template <typename Config>
+HW_DEVICE auto turn_of(const BackwardParams& params, const BackwardTile& tile, const BackwardStep& step) {
+  return ::cuda::atomic_ref<unsigned, ::cuda::thread_scope_device>(
+      params.blocks.turns[std::int64_t{step.index} * Config::kParts + tile.part]);
+}
 
 // The tiles that a block of queries sees add to its dq from the first to the last.
 template <typename Config>
 HW_DEVICE void await_turns(const BackwardParams& params, typename Config::Shared& shared) {
+  const bool waits = params.queue->complete;
   const BackwardTile& tile = shared.tile;
   for (BackwardStep step(params.problem, tile); step.number < tile.steps; step.advance(params.problem)) {
     const int first_key = tile.extent.keys_seen_by(Config::queries_of(tile, step.block)).begin;
     const unsigned earlier = tile.keys.begin / Config::kKeys - first_key / Config::kKeys;
-    const Turn turn(params.blocks.turns[step.index]);
+    const auto turn = turn_of<Config>(params, tile, step);
     Barrier& permitted = shared.permits.acquire(step.number);
-    while (turn.load(::cuda::memory_order_acquire) < earlier) {
+    while (waits && turn.load(::cuda::memory_order_acquire) < earlier) {
     }
     permitted.arrive();
   }
@@ -84,7 +107,7 @@ HW_DEVICE void pass_turns(const BackwardParams& params, typename Config::Shared&
     shared.added[step.number % 2].wait(step.number / 2);
     __syncwarp();
     shared.permits.release(step.number);
-    if (elect_one()) Turn(params.blocks.turns[step.index]).fetch_add(1, ::cuda::memory_order_release);
+    if (elect_one()) turn_of<Config>(params, tile, step).fetch_add(1, ::cuda::memory_order_release);
   }
 }
 

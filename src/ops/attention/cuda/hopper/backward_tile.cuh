@@ -1,6 +1,8 @@
 // What the backward pass's kernels and warps share: its sizes, a tile's steps, and the buffers between them.
 #pragma once
 
+#include <bit>
+
 #include "cuda/ring.cuh"
 #include "cuda/warpgroup.cuh"
 #include "cuda/wgmma.cuh"
@@ -16,19 +18,21 @@ struct Statistics {
   ColumnVector<kQueries> delta;
   DropoutBits dropout;
   float slope;
-  bool plain;  // differentiate_plainly() serves
+  bool plain;  // plain_weights() serves
 };
 
-// Some keys of one key head. Its steps go over the query blocks that see them from the last to the first, and
-// within each over some of the group's heads. Tiles that run together thus meet at the same queries in L2.
+// Some keys of one key head. Its steps go backwards round the query blocks that see them, and within each
+// over some of the group's heads. Tiles that run together thus meet at the same queries in L2.
 struct BackwardTile {
   Extent extent;
   Interval keys;
   Interval heads;
   std::int64_t first_block;  // the number of the sequence's first query block
-  int last_block;            // within the sequence
+  Interval blocks;           // within the sequence
+  int start;                 // the block of the first step
   int key_head;
   int share;
+  int part;   // of the channels
   int steps;  // negative if there is no tile
 };
 
@@ -36,17 +40,19 @@ struct BackwardTile {
 class BackwardStep {
  public:
   HW_DEVICE BackwardStep(const Problem& problem, const BackwardTile& tile)
-      : block(tile.last_block),
+      : block(tile.start),
         head(tile.heads.begin),
         index((static_cast<int>(tile.first_block) + block) * problem.heads + head),
-        heads_(tile.heads) {}
+        heads_(tile.heads),
+        blocks_(tile.blocks) {}
 
   HW_DEVICE void advance(const Problem& problem) {
     const bool wraps = head + 1 == heads_.end;
-    const int next = wraps ? heads_.begin : head + 1;
-    index += next - head - (wraps ? problem.heads : 0);
-    block -= static_cast<int>(wraps);
-    head = next;
+    const int next_head = wraps ? heads_.begin : head + 1;
+    const int next_block = wraps ? (block == blocks_.begin ? blocks_.end : block) - 1 : block;
+    index += (next_block - block) * problem.heads + next_head - head;
+    block = next_block;
+    head = next_head;
     ++number;
   }
 
@@ -56,7 +62,7 @@ class BackwardStep {
   int index;  // in QueryBlocks
 
  private:
-  Interval heads_;
+  Interval heads_, blocks_;
 };
 
 template <typename Element, Width kWidth>
@@ -65,7 +71,7 @@ struct BackwardConfig {
   static constexpr BackwardShape kShape = backward_shape(kWidth);
   static constexpr int kKeyDim = kShape.key_dim;
   static constexpr int kValueDim = kShape.value_dim;
-  static constexpr int kKeys = kShape.keys;
+  static constexpr int kKeys = kBackwardKeys;
   static constexpr int kQueries = kShape.queries;
   static constexpr int kStages = kShape.stages;
   static_assert(sizeof(Statistics<kQueries>) == statistics_bytes(kQueries));
@@ -73,6 +79,7 @@ struct BackwardConfig {
   // A warpgroup says that it has stored a step's dS only once it has finished reading the step before's. With
   // three buffers that also tells the other which it may overwrite.
   static constexpr unsigned kHandovers = 3;
+  static constexpr int kHandoverWidth = std::bit_ceil<unsigned>(kQueries);  // so that none straddles a panel
 
   static constexpr int kGroups = 2;
   static constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
@@ -80,9 +87,15 @@ struct BackwardConfig {
   static constexpr int kProducerRegisters = 24;
   static constexpr int kConsumerRegisters = 240;
 
+  // A tile makes this share of the gradients' channels.
+  static constexpr int kParts = kShape.parts;
+  static constexpr int kOwnKeyDim = kKeyDim / kParts;
+  static constexpr int kOwnValueDim = kValueDim / kParts;
+
   // dq^T is made in slices of 64 channels, and if there is only one of those, of half the queries.
   static constexpr int kQuerySlices = kKeyDim == kPanelWidth ? kGroups : 1;
   static constexpr int kSlices = kKeyDim / kPanelWidth * kQuerySlices;
+  static constexpr int kOwnSlices = kSlices / kParts;
   static constexpr int kSliceFragments = kQueries / kQuerySlices / kFragmentSize;
   static HW_DEVICE int slice_panel(int slice) { return slice / kQuerySlices; }
   static HW_DEVICE int slice_query(int slice) {
@@ -105,7 +118,7 @@ struct BackwardConfig {
     WideTile<kKeys, kValueDim> v;
     WideTile<kQueries, kKeyDim> q[kStages];
     WideTile<kQueries, kValueDim> d_o[kStages];
-    WideTile<kKeys, kQueries> ds[kHandovers];
+    WideTile<kKeys, kHandovers * kHandoverWidth> ds;
     Statistics<kQueries> statistics[kStages];
     BackwardTile tile;
     Barrier keys_loaded;

@@ -1,5 +1,5 @@
-// The three warps that feed the forward kernel: one finds tiles and fetches their queries, one fetches keys,
-// and one values.
+// The warps that feed the forward kernel: one finds tiles and fetches their queries, one fetches keys, one
+// values, and one passes on what those two gather.
 #pragma once
 
 #include "ops/attention/cuda/hopper/forward_tile.cuh"

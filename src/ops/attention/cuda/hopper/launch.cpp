@@ -72,13 +72,17 @@ int choose_packing(const Problem& problem, int rows) {
   return best;
 }
 
-// Tiles that each take a whole group run for long, so a few of them would leave the GPU idle.
-int choose_shares(const Problem& problem, const BackwardShape& shape) {
-  const std::int64_t tiles = problem.keys.sequences.block_capacity(shape.keys) * problem.key_heads;
+// Tiles that each take a whole group and all its queries run for long, so a few of them would leave the GPU
+// idle.
+Shares choose_shares(const Problem& problem, const BackwardShape& shape) {
+  const std::int64_t tiles =
+      problem.keys.sequences.block_capacity(kBackwardKeys) * problem.key_heads * shape.parts;
   const int wanted = kFewestBackwardWaves * multiprocessors(problem);
-  int shares = 1;
-  while (shares < problem.group() && (problem.group() % shares != 0 || tiles * shares < wanted)) ++shares;
-  return shares;
+  int heads = 1;
+  while (heads < problem.group() && (problem.group() % heads != 0 || tiles * heads < wanted)) ++heads;
+  const std::int64_t longest = mean_length(problem.queries.sequences) / shape.queries / kFewestStepsInSplit;
+  return {heads, static_cast<int>(std::max<std::int64_t>(
+                     std::min(multiprocessors(problem) / (tiles * heads), longest), 1))};
 }
 
 // A window or a start may put a step's first key anywhere in a page.
@@ -110,20 +114,21 @@ void lay_out(BackwardParams& params, Arena& arena) {
   const std::int64_t blocks = problem.queries.sequences.block_capacity(shape.queries) * problem.heads;
   params.blocks.dq = arena.take<float>(blocks * shape.queries * shape.key_dim);
   params.blocks.statistics = arena.take<std::byte>(blocks * statistics_bytes(shape.queries));
-  params.blocks.turns = arena.take<unsigned>(blocks);
-  params.tickets = arena.take<unsigned>(1);
+  params.blocks.turns = arena.take<unsigned>(blocks * shape.parts);
+  params.queue = arena.take<TileQueue>(1);
 
   params.shares = choose_shares(problem, shape);
   const Sequences& keys = problem.keys.sequences;
   const auto shares_of = [&](const View& gradient, int dim) {
-    return params.shares == 1 ? Parts{gradient}
-                              : take_parts(arena, params.shares, keys, problem.key_heads, dim);
+    return params.shares.count() == 1
+               ? Parts{gradient}
+               : take_parts(arena, params.shares.count(), keys, problem.key_heads, dim);
   };
   params.dk = shares_of(params.gradients.dk, problem.key_dim);
   params.dv = shares_of(params.gradients.dv, problem.value_dim);
 
-  params.order = {.block = shape.keys,
-                  .lanes = problem.key_heads * params.shares,
+  params.order = {.block = kBackwardKeys,
+                  .lanes = problem.key_heads * params.shares.count() * shape.parts,
                   .section = kMostInt,
                   .gang = kBackwardGang,
                   .last_block_first = false};
@@ -139,6 +144,13 @@ bool supports(const Problem& problem) {
   return device_info(problem.device.index).hopper && problem.q.dtype != DType::kFloat32 &&
          problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0 && problem.queries.sequences.tokens > 0 &&
          problem.most_keys() > 0 && countable(problem.queries.sequences) && countable(problem.keys.sequences);
+}
+
+// Every sequence takes a whole block of dq's sums, which for many very short ones is mostly waste.
+bool supports_backward(const Problem& problem) {
+  const int block = backward_shape(width_of(problem)).queries;
+  return problem.sequence_count() <= multiprocessors(problem) ||
+         4 * mean_length(problem.queries.sequences) > block;
 }
 
 bool accepts(const Problem& problem, const Forward& results) {
@@ -161,13 +173,18 @@ bool accepts(const Problem& problem, const Backward& gradients) {
 
 // As many as fill the GPU once.
 int choose_splits(const Problem& problem) {
-  if (problem.splits > 0) return problem.splits;
   const ForwardShape shape = forward_shape(width_of(problem));
+  const std::int64_t window =
+      std::int64_t{problem.mask.left} + problem.mask.right + shape.rows() + kDropoutBlock;
+  if (problem.splits > 0) {
+    const auto steps = ceil_div<std::int64_t>(std::min(problem.most_keys(), window), shape.keys);
+    return static_cast<int>(std::min<std::int64_t>(problem.splits, steps));
+  }
   const int packed = choose_packing(problem, shape.rows());
   const std::int64_t length = mean_length(problem.queries.sequences);
   const std::int64_t tiles = problem.sequence_count() *
                              ceil_div<std::int64_t>(length, shape.rows() / packed) * (problem.heads / packed);
-  const std::int64_t keys = std::min(mean_keys(problem), length + problem.mask.left + problem.mask.right);
+  const std::int64_t keys = std::min(mean_keys(problem), window);
   const std::int64_t splits =
       std::min(multiprocessors(problem) / tiles, keys / (kFewestStepsInSplit * shape.keys));
   return static_cast<int>(std::clamp<std::int64_t>(splits, 1, kMaxSplits));
@@ -222,8 +239,8 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
   const Sequences& keys = problem.keys.sequences;
   BackwardParams params{
       .q = make_ragged_map({problem.q, problem.key_dim}, queries, problem.heads, shape.queries),
-      .k = make_ragged_map({problem.k, problem.key_dim}, keys, problem.key_heads, shape.keys),
-      .v = make_ragged_map({problem.v, problem.value_dim}, keys, problem.key_heads, shape.keys),
+      .k = make_ragged_map({problem.k, problem.key_dim}, keys, problem.key_heads, kBackwardKeys),
+      .v = make_ragged_map({problem.v, problem.value_dim}, keys, problem.key_heads, kBackwardKeys),
       .d_o = make_ragged_map({gradients.d_o, problem.value_dim}, queries, problem.heads, shape.queries),
       .problem = problem,
       .gradients = gradients};

@@ -61,19 +61,22 @@ struct ForwardParams {
   unsigned* tickets = nullptr;  // zero; counts the tiles taken up after each block's first, if there are any
 };
 
+inline constexpr int kBackwardKeys = 2 * kGroupRows;  // in a tile
+
 struct BackwardShape {
   int key_dim, value_dim;
-  int keys;     // in a tile: 64 for each warpgroup, or 64 whose channels they share out
   int queries;  // in a step
   int stages;
+  int parts =
+      1;  // tiles that make the same scores and share out the channels, if those would not fit registers
 };
 
 constexpr BackwardShape backward_shape(Width width) {
   constexpr BackwardShape kShapes[] = {
-      {.key_dim = 64, .value_dim = 64, .keys = 128, .queries = 128, .stages = 2},
-      {.key_dim = 128, .value_dim = 128, .keys = 128, .queries = 64, .stages = 3},
-      {.key_dim = 192, .value_dim = 128, .keys = 128, .queries = 48, .stages = 3},
-      {.key_dim = 256, .value_dim = 256, .keys = 64, .queries = 64, .stages = 2}};
+      {.key_dim = 64, .value_dim = 64, .queries = 128, .stages = 2},
+      {.key_dim = 128, .value_dim = 128, .queries = 64, .stages = 3},
+      {.key_dim = 192, .value_dim = 128, .queries = 48, .stages = 3},
+      {.key_dim = 256, .value_dim = 256, .queries = 32, .stages = 2, .parts = 2}};
   return kShapes[static_cast<int>(width)];
 }
 
@@ -84,7 +87,22 @@ constexpr int statistics_bytes(int queries) { return 8 * queries + 32; }
 struct QueryBlocks {
   std::byte* statistics = nullptr;  // what the main kernel needs of each row
   float* dq = nullptr;              // in the order of its accumulators
-  unsigned* turns = nullptr;        // how many additions to dq have been made, in the deterministic mode
+  unsigned* turns =
+      nullptr;  // for each part, how many additions to dq have been made, in the deterministic mode
+};
+
+// For the deterministic mode, in which a tile waits for those before it.
+struct TileQueue {
+  unsigned tickets;
+  bool complete;  // no offsets fall, so every tile that another waits for exists
+};
+
+// How the work on a tile of keys is divided among blocks.
+struct Shares {
+  int heads = 1;
+  int queries = 1;
+
+  HW_HOST_DEVICE int count() const { return heads * queries; }
 };
 
 struct BackwardParams {
@@ -92,10 +110,10 @@ struct BackwardParams {
   Problem problem;
   Backward gradients;
   QueryBlocks blocks;
-  Order order;  // a lane is a key head, and a share of its group
-  unsigned* tickets = nullptr;
+  Order order;  // a lane is a key head, a share, and a part of the channels
+  TileQueue* queue = nullptr;
   // With more than one share, dk and dv are first written as fp32 parts.
-  int shares = 1;
+  Shares shares;
   Parts dk, dv;
 };
 

@@ -91,7 +91,7 @@ class Attend {
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
       const int strip = first_row(s);
-      const RowTotals totals = softmax_[s].totals(params_.scoring.pending_scale());
+      const RowTotals totals = softmax_[s].totals(params_.scoring.unit);
       const float gain = params_.problem.dropout.gain;
       shared_.outlets[warp_].write(
           output_[s], {{totals.factor.x[0] * gain, totals.factor.x[1] * gain}}, params_.o,
@@ -135,7 +135,7 @@ class Attend {
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
       PerRow rescale;
-      if (!softmax_[s].absorb(scores[s], params_.scoring.pending_scale(), rescale)) continue;
+      if (!softmax_[s].absorb(scores[s], params_.scoring.unit, rescale)) continue;
 #pragma unroll
       for (Fragment& sum : output_[s]) sum = sum * rescale;
     }
