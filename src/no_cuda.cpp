@@ -7,6 +7,7 @@
 #include "ops/attention/params.h"
 #include "ops/delta/params.h"
 #include "ops/gate/params.h"
+#include "ops/mesa/params.h"
 
 namespace headwater {
 namespace {
@@ -48,6 +49,14 @@ std::size_t backward_workspace_bytes(const Problem&) { absent(); }
 void backward(const Problem&, const Backward&, const Execution&) { absent(); }
 void cumsum(const Problem&, const Cumsum&, const Execution&) { absent(); }
 }  // namespace gate::cuda
+
+namespace mesa::cuda {
+std::size_t saved_bytes(const Problem&) { absent(); }
+std::size_t forward_workspace_bytes(const Problem&) { absent(); }
+std::size_t backward_workspace_bytes(const Problem&, bool) { absent(); }
+void forward(const Problem&, const Forward&, const Execution&) { absent(); }
+void backward(const Problem&, const Backward&, const Execution&) { absent(); }
+}  // namespace mesa::cuda
 // NOLINTEND(readability-named-parameter)
 
 }  // namespace headwater
