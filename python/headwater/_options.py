@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,13 +27,58 @@ class Gate:
 
     Attributes:
         A_log: ``[heads]``; None counts as 0.
-        dt_bias: ``[heads, K]`` or ``[heads * K]``, but ``[heads]`` in ``gated_delta``; None counts as 0.
+        dt_bias: ``[heads, K]`` or ``[heads * K]``, but ``[heads]`` with one decay per head; None counts as 0.
         lower_bound: negative and finite.
     """
 
     A_log: Tensor | None = None
     dt_bias: Tensor | None = None
     lower_bound: float | None = None
+
+
+class MesaState(NamedTuple):
+    """MesaNet's two decayed sums, in float32.
+
+    Attributes:
+        key_key: ``[N, H, K, K]``: symmetric and positive semi-definite.
+        key_value: ``[N, H, K, V]``, or ``[N, H, V, K]`` in the "vk" layout.
+    """
+
+    key_key: Tensor
+    key_value: Tensor
+
+
+@dataclass(frozen=True)
+class Solver:
+    """When a token's conjugate gradients stop.
+
+    Attributes:
+        max_steps: the most steps that it may take; at least 1.
+        tolerance: the residual to stop at, relative to the right-hand side. By default 1e-5 in float32, and
+            1e-3 otherwise. With 0 it takes every step, unless it is exact sooner.
+    """
+
+    max_steps: int = 100
+    tolerance: float | None = None
+
+
+class SolverReport(NamedTuple):
+    """How each token's solve went in the forward pass. Rows outside every packed sequence are zero.
+
+    Attributes:
+        steps: int32 ``[B, T, H]``.
+        residuals: float32 ``[B, T, H]``: relative, as the solver tracks them.
+        tolerance: the one that the call used.
+    """
+
+    steps: Tensor
+    residuals: Tensor
+    tolerance: float
+
+    @property
+    def converged(self) -> Tensor:
+        """bool ``[B, T, H]``."""
+        return self.residuals <= self.tolerance
 
 
 @dataclass(frozen=True, eq=False)

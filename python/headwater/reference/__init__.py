@@ -9,6 +9,7 @@ from headwater.reference._attention import attention, merge_attention
 from headwater.reference._delta import dplr, gated_delta, kda, rwkv7
 from headwater.reference._dropout import dropout_mask
 from headwater.reference._gate import kda_gate, kda_gate_cumsum
+from headwater.reference._mesa import mesa
 
 __all__ = [
     "attention",
@@ -19,5 +20,6 @@ __all__ = [
     "kda_gate",
     "kda_gate_cumsum",
     "merge_attention",
+    "mesa",
     "rwkv7",
 ]

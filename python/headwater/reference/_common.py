@@ -5,10 +5,20 @@ import itertools
 import torch
 from torch import Tensor
 
+from headwater._options import BetaActivation
+
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """Return float64 for a float64 tensor, and float32 for any other."""
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def l2_normalise(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def activate_beta(beta: Tensor, activation: BetaActivation | None) -> Tensor:
+    return beta if activation is None else {"sigmoid": 1, "double_sigmoid": 2}[activation] * beta.sigmoid()
 
 
 def spans(cu_seqlens: Tensor | None, tokens: int) -> list[slice]:

@@ -1,10 +1,9 @@
 """The definitions of the delta-rule family. Each takes the arguments of the fast op with its name."""
 
-import torch
 from torch import Tensor
 
 from headwater._options import BetaActivation, Gate, LowRank, StateLayout
-from headwater.reference._common import working_dtype
+from headwater.reference._common import activate_beta, l2_normalise, working_dtype
 from headwater.reference._gate import kda_gate
 from headwater.reference._scan import scan
 
@@ -40,12 +39,11 @@ def kda(
     q, k, v, g, beta = (x.to(dtype) for x in (q, k, v, g, beta))
 
     if qk_l2norm:
-        q, k = _l2_normalise(q), _l2_normalise(k)
+        q, k = l2_normalise(q), l2_normalise(k)
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
     if gate is not None:
         g = kda_gate(g, gate.A_log, gate.dt_bias, lower_bound=gate.lower_bound, out_dtype=dtype)
-    if beta_activation is not None:
-        beta = {"sigmoid": 1, "double_sigmoid": 2}[beta_activation] * beta.sigmoid()
+    beta = activate_beta(beta, beta_activation)
     if beta.ndim == 3:
         beta = beta[..., None]  # The same for every value channel.
 
@@ -168,7 +166,3 @@ def _delta_step(state: Tensor, k: Tensor, decay: Tensor, v: Tensor, beta: Tensor
 
 def _dplr_step(state: Tensor, k: Tensor, a: Tensor, b: Tensor, decay: Tensor, v: Tensor) -> Tensor:
     return decay * state + b @ (a.mT @ state) + k @ v
-
-
-def _l2_normalise(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)

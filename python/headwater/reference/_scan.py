@@ -19,11 +19,13 @@ def scan(
     state_layout: StateLayout,
     cu_seqlens: Tensor | None,
     reverse: bool,
+    query: Callable[[Tensor, Tensor], Tensor] = lambda _, q_t: q_t,
 ) -> tuple[Tensor, Tensor]:
     """Run ``S = step(S, *columns, *rows)`` and ``o_t = scale * S^T q_t`` over each sequence.
 
     The tensors are ``[B, T, H, dim]``, and the first of ``rows`` is v. ``step`` gets a ``[B, H, K, V]``
     state and one token, with ``columns`` as ``[B, H, dim, 1]`` and ``rows`` as ``[B, H, 1, dim]``.
+    ``query(S, scale * q_t)`` is the column with which the new state is read.
     """
     v = rows[0]
     batch, tokens, heads, key_dim = q.shape
@@ -34,7 +36,7 @@ def scan(
     if initial_state is None:
         states = v.new_zeros(batch * len(sequences), heads, key_dim, v.shape[-1])
     else:
-        states = _swap_layout(initial_state.to(v.dtype), state_layout)
+        states = swap_layout(initial_state.to(v.dtype), state_layout)
 
     o = torch.zeros_like(v)  # Rows outside every packed sequence stay zero.
     final_states = torch.empty_like(states)
@@ -45,13 +47,13 @@ def scan(
         with torch.autocast(v.device.type, enabled=False):
             for q_t, *token in zip(*(x[:, span].unbind(1)[order] for x in matrices), strict=True):
                 state = step(state, *token)
-                outputs.append(q_t.mT @ state)
+                outputs.append(query(state, q_t).mT @ state)
         # Without tokens, v's empty slice keeps the output in autograd's graph.
         o[:, span] = torch.stack(outputs[order], dim=1).squeeze(-2) if outputs else v[:, span]
         final_states[own] = state
-    return o, _swap_layout(final_states, state_layout)
+    return o, swap_layout(final_states, state_layout)
 
 
-def _swap_layout(state: Tensor, layout: StateLayout) -> Tensor:
+def swap_layout(state: Tensor, layout: StateLayout) -> Tensor:
     """Convert between ``[N, H, K, V]`` and the caller's layout, in either direction."""
     return {"kv": state, "vk": state.mT}[layout].contiguous()
