@@ -43,12 +43,7 @@ Struct read_tensors(Arguments& args, const std::array<const char*, N>& names) {
   return std::apply([&](auto... name) { return Struct{args.tensor(name)...}; }, names);
 }
 
-void read_own_options(Arguments& args, KdaOptions& options) {
-  options.gate = args.gate();
-  if (!args.flag("gated")) options.gate.reset();
-  options.qk_l2norm = args.flag("qk_l2norm");
-  options.beta_activation = args.choice<BetaActivation>("beta_activation");
-}
+void read_own_options(Arguments& args, KdaOptions& options) { args.fused_options(options); }
 
 void read_own_options(Arguments& /*args*/, DplrOptions& /*options*/) {}
 
@@ -64,9 +59,7 @@ struct Call {
     options.initial_state = args.optional_tensor("initial_state");
     options.cu_seqlens = args.optional_tensor("cu_seqlens");
     read_own_options(args, options);
-    options.scale = args.optional_number("scale");
-    options.state_layout = args.choice<StateLayout>("state_layout");
-    options.reverse = args.flag("reverse");
+    args.shared_options(options);
   }
 
   Inputs inputs;

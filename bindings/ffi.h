@@ -41,6 +41,21 @@ class Arguments {
     return {optional_tensor("A_log's gradient"), optional_tensor("dt_bias's gradient")};
   }
 
+  // The two groups of options that python/headwater/_recurrence.py declares.
+  template <typename Options>
+  void fused_options(Options& options) {
+    options.gate = gate();
+    if (!flag("gated")) options.gate.reset();
+    options.qk_l2norm = flag("qk_l2norm");
+    options.beta_activation = choice<BetaActivation>("beta_activation");
+  }
+  template <typename Options>
+  void shared_options(Options& options) {
+    options.scale = optional_number("scale");
+    options.state_layout = choice<StateLayout>("state_layout");
+    options.reverse = flag("reverse");
+  }
+
  private:
   const TVMFFIAny& next();
   bool skip_none();

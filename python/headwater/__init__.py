@@ -5,7 +5,19 @@ from headwater._attention import attention
 from headwater._attention_merge import merge_attention
 from headwater._delta import dplr, gated_delta, kda, rwkv7
 from headwater._gate import kda_gate, kda_gate_cumsum
-from headwater._options import BetaActivation, Dropout, Gate, KVCache, LowRank, Rotary, StateLayout
+from headwater._mesa import mesa
+from headwater._options import (
+    BetaActivation,
+    Dropout,
+    Gate,
+    KVCache,
+    LowRank,
+    MesaState,
+    Rotary,
+    Solver,
+    SolverReport,
+    StateLayout,
+)
 
 __version__ = "0.1.0"
 
@@ -15,7 +27,10 @@ __all__ = [
     "Gate",
     "KVCache",
     "LowRank",
+    "MesaState",
     "Rotary",
+    "Solver",
+    "SolverReport",
     "StateLayout",
     "attention",
     "dplr",
@@ -24,6 +39,7 @@ __all__ = [
     "kda_gate",
     "kda_gate_cumsum",
     "merge_attention",
+    "mesa",
     "reference",
     "runtime",
     "rwkv7",

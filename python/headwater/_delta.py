@@ -2,14 +2,11 @@
 
 from torch import Tensor
 
-from headwater._options import BETA_ACTIVATIONS, LOW_RANKS, BetaActivation, Gate, LowRank, StateLayout, choose
-from headwater._recurrence import Recurrence
+from headwater._options import LOW_RANKS, BetaActivation, Gate, LowRank, StateLayout, choose
+from headwater._recurrence import FUSED_OPTIONS, GATE_PARAMETERS, Recurrence, fused
 
-_GATE_PARAMETERS = ("A_log", "dt_bias")
-_FUSED_OPTIONS = ("float? lower_bound", "bool gated", "bool qk_l2norm", "int beta_activation")
-
-_KDA = Recurrence("kda", ("q", "k", "v", "g", "beta"), _GATE_PARAMETERS, _FUSED_OPTIONS)
-_GATED_DELTA = Recurrence("gated_delta", ("q", "k", "v", "g", "beta"), _GATE_PARAMETERS, _FUSED_OPTIONS)
+_KDA = Recurrence("kda", ("q", "k", "v", "g", "beta"), GATE_PARAMETERS, FUSED_OPTIONS)
+_GATED_DELTA = Recurrence("gated_delta", ("q", "k", "v", "g", "beta"), GATE_PARAMETERS, FUSED_OPTIONS)
 _DPLR = Recurrence("dplr", ("q", "k", "v", "a", "b", "g"))
 _RWKV7 = Recurrence("rwkv7", ("r", "w", "k", "v", "a", "b"), options=("int low_rank",))
 
@@ -57,7 +54,7 @@ def kda(
     Returns:
         ``o``, like ``v``, and the final state in float32.
     """
-    A_log, dt_bias, options = _fused("kda", gate, qk_l2norm, beta_activation)
+    A_log, dt_bias, options = fused("kda", gate, qk_l2norm, beta_activation)
     tensors = (q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias)
     return _KDA.call(tensors, options, scale, state_layout, reverse, output_final_state, recompute)
 
@@ -88,7 +85,7 @@ def gated_delta(
 
     ``g`` is ``[B, T, HV]``, and a gate's ``dt_bias`` is ``[HV]``. All else is as in :func:`kda`.
     """
-    A_log, dt_bias, options = _fused("gated_delta", gate, qk_l2norm, beta_activation)
+    A_log, dt_bias, options = fused("gated_delta", gate, qk_l2norm, beta_activation)
     tensors = (q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias)
     return _GATED_DELTA.call(tensors, options, scale, state_layout, reverse, output_final_state, recompute)
 
@@ -156,15 +153,3 @@ def rwkv7(
     tensors = (r, w, k, v, a, b, initial_state, cu_seqlens)
     options = (choose("rwkv7", "low_rank", low_rank, LOW_RANKS),)
     return _RWKV7.call(tensors, options, scale, state_layout, reverse, output_final_state, recompute)
-
-
-def _fused(
-    op: str, gate: Gate | None, qk_l2norm: bool, beta_activation: BetaActivation | None
-) -> tuple[Tensor | None, Tensor | None, tuple[object, ...]]:
-    """The values of _GATE_PARAMETERS, and those of _FUSED_OPTIONS."""
-    activation = choose(op, "beta_activation", beta_activation, BETA_ACTIVATIONS)
-    if gate is None:
-        return None, None, (None, False, qk_l2norm, activation)
-    if not isinstance(gate, Gate):
-        raise TypeError(f"{op}: gate has type {type(gate).__name__}; expected a headwater.Gate or None")
-    return gate.A_log, gate.dt_bias, (gate.lower_bound, True, qk_l2norm, activation)

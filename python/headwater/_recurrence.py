@@ -6,38 +6,57 @@ import torch
 from torch import Tensor
 
 from headwater import _dispatch, _native, runtime
-from headwater._options import STATE_LAYOUTS, StateLayout, choose
+from headwater._options import BETA_ACTIVATIONS, STATE_LAYOUTS, BetaActivation, Gate, StateLayout, choose
 
+GATE_PARAMETERS = ("A_log", "dt_bias")
+FUSED_OPTIONS = ("float? lower_bound", "bool gated", "bool qk_l2norm", "int beta_activation")
 _SHARED_OPTIONS = ("float? scale", "int state_layout", "bool reverse")
 _LAYOUT = -2  # state_layout's place in a call
 
 # The arguments that an op's native functions and its two PyTorch ops all begin with: tensors, then options.
-_Call = tuple[Any, ...]
+Call = tuple[Any, ...]
+
+
+def fused(
+    op: str, gate: Gate | None, qk_l2norm: bool, beta_activation: BetaActivation | None
+) -> tuple[Tensor | None, Tensor | None, tuple[object, ...]]:
+    """The values of GATE_PARAMETERS, and those of FUSED_OPTIONS."""
+    activation = choose(op, "beta_activation", beta_activation, BETA_ACTIVATIONS)
+    if gate is None:
+        return None, None, (None, False, qk_l2norm, activation)
+    if not isinstance(gate, Gate):
+        raise TypeError(f"{op}: gate has type {type(gate).__name__}; expected a headwater.Gate or None")
+    return gate.A_log, gate.dt_bias, (gate.lower_bound, True, qk_l2norm, activation)
 
 
 class Recurrence:
     """One op, with its native functions ``<name>_saved_bytes``, ``<name>_forward`` and ``<name>_backward``.
 
-    A call's tensors are the tokens, initial_state, cu_seqlens and the parameters. Its options are the op's
-    own, then _SHARED_OPTIONS.
+    A call's tensors are the inputs, the initial states, cu_seqlens and the parameters. Its options are the
+    op's own, then _SHARED_OPTIONS. Its outputs are o, the final states, and any reports, which have no
+    gradient. An op with more outputs than o and one state overrides the two constants and _empty_outputs.
 
     Args:
-        tokens: the names of the tensors that have a time axis. The first is the query, and one is "v".
+        inputs: the names of the tensors that every call has. The first is the query, and one is "v".
         parameters: the names of the op's optional tensors.
         options: the op's own options, as a schema declares them.
     """
 
+    _STATES: tuple[str, ...] = ("state",)
+    _REPORTS = 0
+
     def __init__(
         self,
         name: str,
-        tokens: tuple[str, ...],
+        inputs: tuple[str, ...],
         parameters: tuple[str, ...] = (),
         options: tuple[str, ...] = (),
     ) -> None:
         self._name = name
-        self._names = (*tokens, "initial_state", "cu_seqlens", *parameters)
-        self._v = tokens.index("v")
-        self._tokens = len(tokens)
+        self._names = (*inputs, *(f"initial_{x}" for x in self._STATES), "cu_seqlens", *parameters)
+        self._v = inputs.index("v")
+        self._inputs = len(inputs)
+        self._states = slice(len(inputs), len(inputs) + len(self._STATES))
         self._cu_seqlens = self._names.index("cu_seqlens")
         self._differentiable = tuple(i for i in range(len(self._names)) if i != self._cu_seqlens)
 
@@ -45,17 +64,19 @@ class Recurrence:
         self._forward = _native.function(f"{name}_forward")
         self._backward = _native.function(f"{name}_backward")
 
-        tensors = (f"Tensor {x}" if x in tokens else f"Tensor? {x}" for x in self._names)
+        tensors = (f"Tensor {x}" if x in inputs else f"Tensor? {x}" for x in self._names)
         call = ", ".join((*tensors, *options, *_SHARED_OPTIONS))
+        results = ", ".join(["Tensor"] * (2 + len(self._STATES) + self._REPORTS))
+        d_states = ", ".join(f"Tensor? d_{x}" for x in self._STATES)
         self._forward_op = _dispatch.define(
-            f"{name}({call}, bool output_final_state, str? saved_by) -> (Tensor, Tensor, Tensor)",
+            f"{name}({call}, bool output_final_state, str? saved_by) -> ({results})",
             self._forward_real,
             self._forward_fake,
             self._differentiate,
             self._setup_context,
         )
         self._backward_op = _dispatch.define(
-            f"{name}_backward({call}, Tensor d_o, Tensor? d_state, Tensor saved, str? saved_by, "
+            f"{name}_backward({call}, Tensor d_o, {d_states}, Tensor saved, str? saved_by, "
             f"bool[] wanted) -> ({', '.join(['Tensor'] * len(self._differentiable))})",
             self._backward_real,
             self._backward_fake,
@@ -71,32 +92,40 @@ class Recurrence:
         reverse: bool,
         output_final_state: bool,
         recompute: bool,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Any, ...]:
+        """Returns the outputs. The states are None unless they are asked for."""
         layout = choose(self._name, "state_layout", state_layout, STATE_LAYOUTS)
         call = tensors + options + (scale, layout, reverse)
         v = tensors[self._v]
 
         route = _dispatch.route(tensors)
         if route == _dispatch.DIRECT and v is not None:
-            o = _native.empty_like(v)
-            state = self._empty_state(call) if output_final_state else None
-            _native.run(self._forward, (*call, o, state, None))
-            return o, state
+            outputs = self._empty_outputs(call, output_final_state)
+            _native.run(self._forward, (*call, *outputs, None))
+            return outputs
 
-        _dispatch.require_tensors(self._name, self._names, tensors, required=self._tokens)
+        _dispatch.require_tensors(self._name, self._names, tensors, required=self._inputs)
         save = not recompute and _dispatch.needs_gradient(tensors)
         if save and route == _dispatch.DISPATCHED:
             # Only the library knows how much it saves, and asking would pin a compiled graph's dynamic sizes.
             save = _dispatch.has_static_shapes((tensors[0], v, tensors[self._cu_seqlens]))
-        o, state, _ = self._forward_op[route](*call, output_final_state, runtime._kernels if save else None)
-        return o, state if output_final_state else None
+        o, *others, _ = self._forward_op[route](*call, output_final_state, runtime._kernels if save else None)
+        if not output_final_state:
+            others[: len(self._STATES)] = [None] * len(self._STATES)
+        return o, *others
 
-    def _empty_state(self, call: _Call) -> Tensor | None:
-        """The library checks inputs before results, so it is left to name whatever is wrong here."""
-        initial_state = call[self._tokens]
+    def _empty_outputs(self, call: Call, output_final_state: bool) -> tuple[Tensor | None, ...]:
+        v = call[self._v]
+        return _native.empty_like(v), self._empty_state(call, 0, v) if output_final_state else None
+
+    def _empty_state(self, call: Call, index: int, v: Tensor) -> Tensor | None:
+        """One of the final states, which maps keys to values like ``v``.
+
+        The library checks inputs before results, so it is left to name whatever is wrong here.
+        """
+        initial_state = call[self._inputs + index]
         if initial_state is not None:
             return _native.empty_like(initial_state)
-        v: Tensor = call[self._v]
         cu_seqlens = call[self._cu_seqlens]
         try:
             count, _, heads, value_dim = v.shape
@@ -113,10 +142,8 @@ class Recurrence:
 
     # The forward op. `saved_by` is None, or names the kernels that are to save intermediates.
 
-    def _empty_results(self, call: _Call, output_final_state: bool, saved_bytes: int) -> list[Tensor | None]:
-        v = call[self._v]
-        state = self._empty_state(call) if output_final_state else None
-        return [_native.empty_like(v), state, _native.allocate(v, saved_bytes)]
+    def _empty_results(self, call: Call, output_final_state: bool, saved_bytes: int) -> list[Tensor | None]:
+        return [*self._empty_outputs(call, output_final_state), _native.allocate(call[self._v], saved_bytes)]
 
     def _forward_real(self, *args: Any) -> tuple[Tensor, ...]:
         call, (output_final_state, saved_by) = args[:-2], args[-2:]
@@ -134,43 +161,43 @@ class Recurrence:
         saved_bytes = self._saved_bytes(*map(_native.describe, call)) if saves else 0
         return _dispatch.results(self._empty_results(call, output_final_state, saved_bytes), call[0])
 
-    def _setup_context(
-        self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]
-    ) -> None:
+    def _setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         count = len(self._names)
         *ctx.options, output_final_state, ctx.saved_by = inputs[count:]
-        _, state, saved = output
-        ctx.save_for_backward(*inputs[:count], saved)
-        ctx.mark_non_differentiable(*((saved,) if output_final_state else (saved, state)))
+        ctx.save_for_backward(*inputs[:count], output[-1])
+        ctx.mark_non_differentiable(*output[1 + len(self._STATES) if output_final_state else 1 :])
         ctx.set_materialize_grads(False)
 
     def _differentiate(
-        self, ctx: Any, d_o: Tensor | None, d_state: Tensor | None, _: None
+        self, ctx: Any, d_o: Tensor | None, *d_others: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         *tensors, saved = ctx.saved_tensors
         if d_o is None:
             v = tensors[self._v]
             d_o = v.new_zeros(v.shape[-1]).expand_as(v)
+        d_states = d_others[: len(self._STATES)]
         needed = ctx.needs_input_grad
-        wanted = [i < self._tokens or needed[i] for i in self._differentiable]
-        backward = self._backward_op[_dispatch.route((*tensors, d_o, d_state))]
-        found = backward(*tensors, *ctx.options, d_o, d_state, saved, ctx.saved_by, wanted)
+        wanted = [i < self._inputs or needed[i] for i in self._differentiable]
+        wanted[self._states] = [any(wanted[self._states])] * len(d_states)
+        backward = self._backward_op[_dispatch.route((*tensors, d_o, *d_states))]
+        found = backward(*tensors, *ctx.options, d_o, *d_states, saved, ctx.saved_by, wanted)
         gradients = dict(zip(self._differentiable, found, strict=True))
         return tuple(gradients[i] if need else None for i, need in enumerate(needed))
 
-    # The backward op. `wanted` selects among the differentiable tensors, and includes all the tokens.
+    # The backward op. `wanted` selects among the differentiable tensors: all the inputs, and all the
+    # states or none.
 
-    def _empty_gradients(self, call: _Call, wanted: list[bool]) -> list[Tensor | None]:
+    def _empty_gradients(self, call: Call, wanted: list[bool]) -> list[Tensor | None]:
         asked = zip(self._differentiable, wanted, strict=True)
         return [_native.empty_like(call[i]) if ask else None for i, ask in asked]
 
     def _backward_real(self, *args: Any) -> tuple[Tensor, ...]:
-        call, (d_o, d_state, saved, saved_by, wanted) = args[:-5], args[-5:]
-        gradients = self._empty_gradients(call, wanted)
+        *given, saved, saved_by, wanted = args  # the call, and its outputs' gradients
+        gradients = self._empty_gradients(args, wanted)
         if saved_by != runtime._kernels:
             saved = None  # other kernels cannot read it, so they recompute it
-        _native.run(self._backward, (*call, d_o, d_state, saved, *gradients))
-        return _dispatch.results(gradients, call[0])
+        _native.run(self._backward, (*given, saved, *gradients))
+        return _dispatch.results(gradients, args[0])
 
     def _backward_fake(self, *args: Any) -> tuple[Tensor, ...]:
-        return _dispatch.results(self._empty_gradients(args[:-5], args[-1]), args[0])
+        return _dispatch.results(self._empty_gradients(args, args[-1]), args[0])

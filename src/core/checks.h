@@ -64,6 +64,11 @@ class Checker {
   View output(const char* name, const MutableTensor& tensor, const Shape& shape, DTypes dtypes,
               std::string_view replaces = {});
 
+  // An output with the shape and dtype of `input`, which is named `owner`.
+  View gradient(const char* name, const MutableTensor& tensor, const char* owner, const Tensor& input) {
+    return output(name, tensor, Shape::of("its input's shape", input), DTypes::of(owner, input.dtype));
+  }
+
   void input(const char* name, const Buffer& buffer, std::size_t needed) {
     claim(name, buffer, needed, false);
   }

@@ -26,7 +26,8 @@ class IndexChecker {
   // Indices are read always on the CPU, and on a GPU in the checking mode.
   bool enabled() const;
 
-  // The same indices where the host can read them, for as long as this object lives. Absent stays absent.
+  // The same matrix, of any dtype, where the host can read it, for as long as this object lives. Absent stays
+  // absent.
   View fetch(const View& indices, std::int64_t rows, std::int64_t columns = 1);
 
   // An element of a fetched view, if it is within the range.

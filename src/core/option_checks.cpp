@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <string>
 #include <utility>
 
@@ -103,6 +104,21 @@ Sequences at_least_one(Sequences sequences) {
   return sequences;
 }
 
+Sequences directed(Sequences sequences, bool reverse) {
+  sequences.mirrored = reverse && sequences.tokens > 1;  // rows of one token are their own mirror images
+  return sequences;
+}
+
+void mirror(const Sequences& sequences, std::initializer_list<View*> views) {
+  if (!sequences.mirrored) return;
+  const std::int64_t last = sequences.tokens - 1;
+  for (View* view : views) {
+    if (!*view) continue;
+    view->data = static_cast<std::byte*>(view->data) + last * view->stride[1] * size_of(view->dtype);
+    view->stride[1] = -view->stride[1];
+  }
+}
+
 StateShape::StateShape(std::int64_t sequences, int heads, int key_dim, int value_dim, StateLayout layout,
                        bool grouped)
     : value_first_(layout == StateLayout::kValueKey),
@@ -117,13 +133,12 @@ View StateShape::output(Checker& check, const char* name, const std::optional<Mu
 }
 
 View StateShape::final_state(Checker& check, const std::optional<MutableTensor>& state,
-                             const std::optional<Tensor>& initial_state) const {
+                             const std::optional<Tensor>& initial_state, const StateNames& names) const {
   if (!state) return {};
   const bool in_place = initial_state && state->data == initial_state->data &&
                         std::equal(state->strides.begin(), state->strides.begin() + shape_.rank,
                                    initial_state->strides.begin());
-  return key_first(
-      check.output("final_state", *state, shape_, kFloat32Only, in_place ? "initial_state" : ""));
+  return key_first(check.output(names.final, *state, shape_, kFloat32Only, in_place ? names.initial : ""));
 }
 
 View StateShape::key_first(View view) const {

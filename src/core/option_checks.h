@@ -1,7 +1,8 @@
-// Checks of the options that ops share: the gate, packed sequences, the state and the scale.
+// Checks of the options that ops share: the gate, packed sequences, their direction, the state and the scale.
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 
 #include "core/checks.h"
@@ -34,11 +35,26 @@ void check_offsets(const Checker& check, const Sequences& sequences, const Execu
 // One empty sequence in its place makes the back end write them. That sequence has no state.
 Sequences at_least_one(Sequences sequences);
 
+// The sequences as a back end scans them: mirrored, if the call runs in reverse.
+Sequences directed(Sequences sequences, bool reverse);
+
+// If the sequences are mirrored, makes each token view start at the last token and step backwards.
+void mirror(const Sequences& sequences, std::initializer_list<View*> views);
+
+// What errors call a state before and after the call.
+struct StateNames {
+  const char* initial = "initial_state";
+  const char* final = "final_state";
+};
+
 // A recurrent state in the caller's layout.
 class StateShape {
  public:
   // Errors call the heads HV if the op has `grouped` heads, and H otherwise.
   StateShape(std::int64_t sequences, int heads, int key_dim, int value_dim, StateLayout layout, bool grouped);
+
+  // A state that has one layout only.
+  explicit StateShape(const Shape& shape) : value_first_(false), shape_(shape) {}
 
   // Each view is [sequence, head, key, value]. It is absent if the tensor is, or if there are no sequences.
   View input(Checker& check, const char* name, const std::optional<Tensor>& state) const;
@@ -46,7 +62,7 @@ class StateShape {
 
   // An output that may be the very same view as the initial state.
   View final_state(Checker& check, const std::optional<MutableTensor>& state,
-                   const std::optional<Tensor>& initial_state) const;
+                   const std::optional<Tensor>& initial_state, const StateNames& names = {}) const;
 
  private:
   View key_first(View view) const;

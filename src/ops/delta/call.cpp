@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <cstdint>
-#include <initializer_list>
 #include <string>
 
 namespace headwater::delta {
@@ -25,18 +24,6 @@ constexpr BackEnd kCuda{cuda::saved_bytes, cuda::forward_workspace_bytes, cuda::
 
 const BackEnd& back_end(const Problem& problem) {
   return problem.device.type == DeviceType::kCpu ? kCpu : kCuda;
-}
-
-// If the call runs in reverse, makes its inputs and `others` start at the last token and step backwards.
-void mirror(Problem& p, std::initializer_list<View*> others) {
-  if (!p.sequences.mirrored) return;
-  const auto turn = [last = p.sequences.tokens - 1](View* view) {
-    if (!*view) return;
-    view->data = static_cast<std::byte*>(view->data) + last * view->stride[1] * size_of(view->dtype);
-    view->stride[1] = -view->stride[1];
-  };
-  for (View* view : {&p.q, &p.k, &p.v, &p.g, &p.beta, &p.a, &p.b}) turn(view);
-  for (View* view : others) turn(view);
 }
 
 }  // namespace
@@ -95,14 +82,15 @@ void Call::forward(const RecurrenceOutputs& outputs, const Execution& execution)
   check_.output("saved", outputs.saved, saved);
   check_.output("workspace", execution.workspace, forward_workspace_bytes());
   check_offsets(check_, sequences_, execution);
-  mirror(problem_, {&results.o});
-  back_end(problem_).forward(problem_, results, execution);
+  Problem& p = problem_;
+  mirror(p.sequences, {&p.q, &p.k, &p.v, &p.g, &p.beta, &p.a, &p.b, &results.o});
+  back_end(p).forward(p, results, execution);
 }
 
 void Call::backward(const RecurrenceOutputGradients& from, const KdaGradients& to,
                     const Execution& execution) {
   Backward gradients = check_gradients(from, {to.q, to.k, to.v, to.g}, to.initial_state);
-  gradients.dbeta = like("beta's gradient", to.beta, "beta", *beta_);
+  gradients.dbeta = check_.gradient("beta's gradient", to.beta, "beta", *beta_);
   gradients.d_gate =
       check_gate_gradients(check_, gate_ != nullptr ? *gate_ : Gate{}, to.gate, gate_channels());
   run(gradients, from.saved, execution);
@@ -169,9 +157,7 @@ void Call::check_low_rank(const Tensor& a, const Tensor& b) {
 void Call::check_options(std::optional<float> default_scale) {
   Problem& p = problem_;
   sequences_ = check_sequences(check_, op_.q, inputs_.q, options_.cu_seqlens);
-  p.sequences = at_least_one(sequences_);
-  // Rows of one token or none are their own mirror images.
-  p.sequences.mirrored = options_.reverse && p.sequences.tokens > 1;
+  p.sequences = directed(at_least_one(sequences_), options_.reverse);
   p.initial_state = state().input(check_, "initial_state", options_.initial_state);
   const float usual = default_scale.value_or(static_cast<float>(1.0 / std::sqrt(p.key_dim)));
   p.scale = check_scale(check_, options_.scale.value_or(usual));
@@ -182,17 +168,17 @@ Backward Call::check_gradients(const RecurrenceOutputGradients& from, const Toke
   return {.d_o = check_.input("o's gradient", from.o, Shape::of(value_axes(), inputs_.v),
                               DTypes::of("v", inputs_.v.dtype)),
           .d_final_state = state().input(check_, "final_state's gradient", from.final_state),
-          .dq = like(op_.q_gradient, to.q, op_.q, inputs_.q),
-          .dk = like("k's gradient", to.k, "k", inputs_.k),
-          .dv = like("v's gradient", to.v, "v", inputs_.v),
-          .dg = like(op_.g_gradient, to.g, op_.g, inputs_.g),
+          .dq = check_.gradient(op_.q_gradient, to.q, op_.q, inputs_.q),
+          .dk = check_.gradient("k's gradient", to.k, "k", inputs_.k),
+          .dv = check_.gradient("v's gradient", to.v, "v", inputs_.v),
+          .dg = check_.gradient(op_.g_gradient, to.g, op_.g, inputs_.g),
           .d_initial_state = state().output(check_, "initial_state's gradient", initial_state)};
 }
 
 // a and b have q's shape and dtype.
 void Call::check_low_rank_gradients(Backward& gradients, const MutableTensor& a, const MutableTensor& b) {
-  gradients.da = like("a's gradient", a, "a", inputs_.q);
-  gradients.db = like("b's gradient", b, "b", inputs_.q);
+  gradients.da = check_.gradient("a's gradient", a, "a", inputs_.q);
+  gradients.db = check_.gradient("b's gradient", b, "b", inputs_.q);
 }
 
 void Call::run(Backward gradients, const Buffer& saved, const Execution& execution) {
@@ -201,9 +187,11 @@ void Call::run(Backward gradients, const Buffer& saved, const Execution& executi
   check_.input("saved", saved, saved_size);
   check_.output("workspace", execution.workspace, backward_workspace_bytes(saved_size > 0));
   check_offsets(check_, sequences_, execution);
-  mirror(problem_, {&gradients.d_o, &gradients.dq, &gradients.dk, &gradients.dv, &gradients.dg,
-                    &gradients.dbeta, &gradients.da, &gradients.db});
-  back_end(problem_).backward(problem_, gradients, execution);
+  Problem& p = problem_;
+  mirror(p.sequences,
+         {&p.q, &p.k, &p.v, &p.g, &p.beta, &p.a, &p.b, &gradients.d_o, &gradients.dq, &gradients.dk,
+          &gradients.dv, &gradients.dg, &gradients.dbeta, &gradients.da, &gradients.db});
+  back_end(p).backward(p, gradients, execution);
 }
 
 std::optional<int> Call::gate_channels() const {
@@ -213,10 +201,6 @@ std::optional<int> Call::gate_channels() const {
 StateShape Call::state() const {
   return {sequences_.count,   problem_.value_heads,  problem_.key_dim,
           problem_.value_dim, options_.state_layout, grouped()};
-}
-
-View Call::like(const char* name, const MutableTensor& result, const char* owner, const Tensor& input) {
-  return check_.output(name, result, Shape::of("its input's shape", input), DTypes::of(owner, input.dtype));
 }
 
 }  // namespace headwater::delta

@@ -70,7 +70,6 @@ class Call {
   const char* value_axes() const { return grouped() ? "[B, T, HV, V]" : "[B, T, H, V]"; }
   std::optional<int> gate_channels() const;
   StateShape state() const;
-  View like(const char* name, const MutableTensor& result, const char* owner, const Tensor& input);
 
   const Op& op_;
   Tokens<Tensor> inputs_;

@@ -1,0 +1,118 @@
+"""MesaNet."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwater import _dispatch, _native
+from headwater._options import BetaActivation, Gate, MesaState, Solver, SolverReport, StateLayout
+from headwater._recurrence import FUSED_OPTIONS, GATE_PARAMETERS, Call, Recurrence, fused
+
+_DEFAULT_SOLVER = Solver()
+_OUTPUT_REPORT = -4  # its place in a call
+
+
+class _Mesa(Recurrence):
+    """Its outputs are o, the two states, and the report's two tensors."""
+
+    _STATES = ("key_key", "key_value")
+    _REPORTS = 2
+
+    def _empty_outputs(self, call: Call, output_final_state: bool) -> tuple[Tensor | None, ...]:
+        q, _, v = call[:3]
+        key_key = key_value = steps = residuals = None
+        if output_final_state:
+            key_key, key_value = self._empty_state(call, 0, q), self._empty_state(call, 1, v)
+        if call[_OUTPUT_REPORT]:
+            steps, residuals = (v.new_empty(v.shape[:3], dtype=x) for x in (torch.int32, torch.float32))
+        return _native.empty_like(v), key_key, key_value, steps, residuals
+
+
+_MESA = _Mesa(
+    "mesa",
+    ("q", "k", "v", "g", "beta", "lamb"),
+    GATE_PARAMETERS,
+    (*FUSED_OPTIONS, "int max_steps", "float? tolerance", "bool output_report"),
+)
+
+
+def mesa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    lamb: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: tuple[Tensor, Tensor] | None = None,
+    output_final_state: bool = True,
+    state_layout: StateLayout = "kv",
+    cu_seqlens: Tensor | None = None,
+    qk_l2norm: bool = False,
+    gate: Gate | None = None,
+    beta_activation: BetaActivation | None = None,
+    recompute: bool = False,
+    reverse: bool = False,
+    solver: Solver | None = None,
+    output_report: bool = False,
+) -> tuple[Any, ...]:
+    """MesaNet, for training, prefill and decoding. With states ``A`` (K x K) and ``C`` (K x V) per head::
+
+        A   = exp(g_t) A + beta_t k_t k_t^T
+        C   = exp(g_t) C + beta_t k_t v_t^T
+        o_t = C^T (A + diag(lamb))^-1 (scale * q_t)
+
+    Each system is solved by conjugate gradients. The gradients are those of the exact solution. The options
+    that are not listed here are as in :func:`gated_delta`.
+
+    Args:
+        q, k: ``[B, T, H, K]``. They and ``v`` share one of float32, float16 and bfloat16.
+        v: ``[B, T, H, V]``. K and V are 1 to 256.
+        g: ``[B, T, H]``: log decays from 0 down to -inf, or the raw gate if ``gate`` is given.
+        beta: ``[B, T, H]``: not negative, once activated.
+        lamb: ``[H, K]``: positive and finite.
+        scale: multiplies ``q``; 1 by default.
+        initial_state: a :class:`MesaState`, or any pair like it; None counts as zeros. It is not modified.
+        state_layout: the layout of the key-value state.
+        recompute: keep only the inputs for the backward pass, which then repeats the forward solves.
+        solver: when each solve stops, in both passes; ``Solver()`` by default.
+        output_report: whether to return a :class:`SolverReport` as a third result.
+
+    Returns:
+        ``o``, like ``v``, and the final :class:`MesaState`.
+    """
+    if solver is None:
+        solver = _DEFAULT_SOLVER
+    elif not isinstance(solver, Solver):
+        raise TypeError(f"mesa: solver has type {type(solver).__name__}; expected a headwater.Solver or None")
+    A_log, dt_bias, options = fused("mesa", gate, qk_l2norm, beta_activation)
+    tensors = (q, k, v, g, beta, lamb, *_pair(initial_state), cu_seqlens, A_log, dt_bias)
+    options += (solver.max_steps, solver.tolerance, output_report)
+
+    o, key_key, key_value, steps, residuals = _MESA.call(
+        tensors, options, scale, state_layout, reverse, output_final_state, recompute
+    )
+    state = MesaState(key_key, key_value) if output_final_state else None
+    if not output_report:
+        return o, state
+    return o, state, SolverReport(steps, residuals, _tolerance(solver, q.dtype))
+
+
+def _pair(state: object) -> tuple[Tensor | None, Tensor | None]:
+    if state is None:
+        return None, None
+    if not isinstance(state, (tuple, list)):
+        raise TypeError(f"mesa: initial_state has type {type(state).__name__}; expected a pair of tensors")
+    if len(state) != 2:
+        raise ValueError(f"mesa: initial_state has length {len(state)}; expected a pair of tensors")
+    _dispatch.require_tensors("mesa", ("initial_state.key_key", "initial_state.key_value"), state, required=2)
+    return state[0], state[1]
+
+
+def _tolerance(solver: Solver, dtype: torch.dtype) -> float:
+    """As the library's solver_tolerance, which a compiler could not trace."""
+    if solver.tolerance is not None:
+        return solver.tolerance
+    return 1e-5 if dtype == torch.float32 else 1e-3
