@@ -10,7 +10,8 @@ examples:
 "speed-up" is the fastest peer's time over ours.
 "of floor" is the time over an H100's for the fewest bytes or for the matrix work, whichever is longer.
 "of row" is the time with no decay, log decays of -20 or nearly parallel keys, over the ordinary time.
-Under --accuracy, dq and dg stand for RWKV-7's dr and dw.
+Under --accuracy, dq and dg stand for RWKV-7's dr and dw, and state for MesaNet's key-value state.
+MesaNet's floor counts every step of the solver, which only the "fixed" workloads always take.
 The peers cuDNN and FA2 are those inside PyTorch, and SDPA is its attention on the CPU.
 """
 
@@ -23,15 +24,15 @@ from pathlib import Path
 
 import torch
 
-from . import accuracy, attention_peers, attention_workloads, speed
+from . import accuracy, attention_peers, attention_workloads, mesa_workloads, speed
 from . import peers as linear_peers
 from . import workloads as linear_workloads
 from .measure import CPU_THREADS
 from .report import Report, has_gpu
 from .workloads import Workload
 
-SPEED = (*linear_workloads.SPEED, *attention_workloads.SPEED)
-ACCURACY = (*linear_workloads.ACCURACY, *attention_workloads.ACCURACY)
+SPEED = (*linear_workloads.SPEED, *mesa_workloads.SPEED, *attention_workloads.SPEED)
+ACCURACY = (*linear_workloads.ACCURACY, *mesa_workloads.ACCURACY, *attention_workloads.ACCURACY)
 PEERS = (*linear_peers.PEERS, *attention_peers.PEERS)
 
 

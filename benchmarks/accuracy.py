@@ -8,8 +8,8 @@ from .inputs import Inputs, Tensors, draw
 from .report import Column, Report
 from .workloads import Workload
 
-_RESULTS = ("o", "state", "dq", "dk", "dv", "dg", "dbeta", "da", "db", "dA_log", "ddt_bias")
-COLUMNS = tuple(Column(name, name, "{:.2g}") for name in _RESULTS)
+_GRADIENTS = ("dq", "dk", "dv", "dg", "dbeta", "dlamb", "da", "db", "dA_log", "ddt_bias")
+COLUMNS = tuple(Column(name, name, "{:.2g}") for name in ("o", "state", "key_key", *_GRADIENTS))
 
 # A gradient whose true norm is below this share of dv's is judged against that share.
 _GRADIENT_FLOOR = 0.01

@@ -15,9 +15,10 @@ from headwater import reference
 
 from .attention_workloads import Attention
 from .inputs import Inputs
+from .mesa_workloads import Mesa
 from .workloads import Workload
 
-Results = tuple[Tensor, Tensor | None]  # the output and the final state
+Results = tuple[Tensor, Tensor | hw.MesaState | None]  # the output and the final state
 Forward = Callable[[], Results]
 
 
@@ -57,13 +58,19 @@ class Contender:
         if forward is None:
             return None
         if not workload.train:
-            return lambda: dict(zip(("o", "state"), forward(), strict=True))
+            return lambda: _by_name(*forward())
 
         def train() -> dict[str, Tensor | None]:
             gradients = torch.autograd.grad(forward()[0], list(x.tensors.values()), x.output_gradient)
             return {f"d{name}": gradient for name, gradient in zip(x.tensors, gradients, strict=True)}
 
         return train
+
+
+def _by_name(o: Tensor, state: Tensor | hw.MesaState | None) -> dict[str, Tensor | None]:
+    if isinstance(state, hw.MesaState):
+        return {"o": o, "state": state.key_value, "key_key": state.key_key}
+    return {"o": o, "state": state}
 
 
 def state_options(workload: Workload, x: Inputs) -> dict[str, object]:
@@ -100,6 +107,9 @@ def _call(ops: ModuleType, workload: Workload, x: Inputs) -> Forward:
         gate = partial(ops.kda_gate, *x.pick("g A_log dt_bias"), lower_bound=x.lower_bound)
         return lambda: (gate(), None)
     op = partial(getattr(ops, workload.op), **state_options(workload, x))
+    if isinstance(workload, Mesa):
+        solver = hw.Solver(workload.max_steps, workload.tolerance)
+        return partial(op, *x.pick("q k v g beta lamb"), solver=solver)
     match workload.op:
         case "kda":
             fused = hw.Gate(x["A_log"], x["dt_bias"], x.lower_bound)

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid, normalize
+from torch.nn.functional import logsigmoid, normalize, softplus
 from torch.nn.utils.rnn import pad_sequence
+
+from headwater import MesaState
 
 from .attention_workloads import Attention
 from .workloads import Workload
@@ -16,6 +18,8 @@ from .workloads import Workload
 Tensors = dict[str, Tensor]
 
 _SLOW_DECAY = 0.001  # a typical -g under "slow-decay"
+_LOW_RANK = 4
+_HISTORY = 128  # tokens behind the state that MesaNet decodes from
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Inputs:
     cu_seqlens: Tensor | None
     output_gradient: Tensor | None
     lower_bound: float | None = None
-    initial_state: Tensor | None = None
+    initial_state: Tensor | MesaState | None = None
     alibi_slopes: Tensor | None = None
     cache_lengths: Tensor | None = None  # If present, k and v are a cache.
     page_table: Tensor | None = None
@@ -40,10 +44,11 @@ class Inputs:
         def widen(x: Tensor | None) -> Tensor | None:
             return None if x is None else x.double()
 
+        state = self.initial_state
         return replace(
             self,
             tensors={name: x.detach().double() for name, x in self.tensors.items()},
-            initial_state=widen(self.initial_state),
+            initial_state=MesaState(*map(widen, state)) if isinstance(state, MesaState) else widen(state),
             output_gradient=widen(self.output_gradient),
         )
 
@@ -55,6 +60,8 @@ class Inputs:
 def draw(workload: Workload) -> Inputs:
     torch.manual_seed(0)
     with torch.device(workload.device):
+        if workload.op == "mesa" and workload.decoding:
+            return _mesa_step(workload)
         return _attention(workload) if isinstance(workload, Attention) else _linear(workload)
 
 
@@ -63,7 +70,9 @@ def offsets(lengths: Sequence[int]) -> Tensor:
 
 
 def _output_gradient(workload: Workload) -> Tensor | None:
-    return torch.randn(workload.shape, dtype=workload.out_dtype) if workload.train else None
+    if not workload.train:
+        return None
+    return workload.loss_scale * torch.randn(workload.shape, dtype=workload.out_dtype)
 
 
 def _attention(workload: Attention) -> Inputs:
@@ -92,7 +101,14 @@ def _attention(workload: Attention) -> Inputs:
 
 
 def _linear(workload: Workload) -> Inputs:
-    recipes = {"gate": _gate, "kda": _kda, "gated_delta": _gated_delta, "dplr": _dplr, "rwkv7": _dplr}
+    recipes = {
+        "gate": _gate,
+        "kda": _kda,
+        "gated_delta": _gated_delta,
+        "dplr": _dplr,
+        "rwkv7": _dplr,
+        "mesa": _mesa,
+    }
     steep = workload.values == "decay-20"
     return Inputs(
         recipes[workload.op](workload),
@@ -146,10 +162,30 @@ def _dplr(workload: Workload) -> Tensors:
     return tensors | {name: x.to(workload.dtype) for name, x in {"a": -key, "b": key * rate, "g": g}.items()}
 
 
+def _mesa(workload: Workload) -> Tensors:
+    """The gated delta rule's inputs, with q and k already of unit length."""
+    tensors = _gated_delta(workload)
+    units = {name: normalize(tensors[name].float(), dim=-1).to(workload.dtype) for name in "qk"}
+    return tensors | units | {"lamb": 0.25 + softplus(torch.randn(workload.heads, workload.dim))}
+
+
+def _mesa_step(workload: Workload) -> Inputs:
+    """One token, and the state that earlier ones left: the solver's work depends on it."""
+    tensors = _mesa(replace(workload, lengths=(_HISTORY + 1,)))
+    k, v, g, beta = (tensors[name][:, :-1].float() for name in ("k", "v", "g", "beta"))
+    weighted = k * (beta * (g.sum(1, keepdim=True) - g.cumsum(1)).exp())[..., None]
+    key_key, key_value = (torch.einsum("bthk,bthv->bhkv", weighted, x).contiguous() for x in (k, v))
+    token = {name: x if name == "lamb" else x[:, -1:].contiguous() for name, x in tensors.items()}
+    state = MesaState((key_key + key_key.mT) / 2, key_value)
+    return Inputs(token, cu_seqlens=None, output_gradient=None, initial_state=state)
+
+
 def _qkv(workload: Workload) -> Tensors:
     q, k = (torch.randn(workload.key_shape, dtype=workload.dtype) for _ in range(2))
     if workload.values == "parallel-keys":
         k = k[:, :1] + 0.1 * k
+    if workload.values == "low-rank":
+        k = k[..., :_LOW_RANK] @ torch.randn(_LOW_RANK, workload.dim, dtype=workload.dtype)
     return {"q": q, "k": k, "v": torch.randn(workload.shape, dtype=workload.dtype)}
 
 
@@ -159,7 +195,7 @@ def _beta_logits(workload: Workload, shape: tuple[int, ...]) -> Tensor:
 
 def _log_decay(workload: Workload, ordinary: Tensor) -> Tensor:
     match workload.values:
-        case "no-decay":
+        case "no-decay" | "low-rank":
             return torch.zeros_like(ordinary)
         case "decay-20":
             return torch.full_like(ordinary, -20.0)

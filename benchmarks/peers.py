@@ -5,14 +5,33 @@ import os
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from types import ModuleType
 
 import torch
 
-from headwater import reference
+from headwater import MesaState, reference
 
 from .contenders import Contender, Forward, Results, state_options
 from .inputs import Inputs
+from .mesa_workloads import Mesa
 from .workloads import Workload
+
+
+def fla_mesa(ops: ModuleType, workload: Mesa, x: Inputs) -> Forward:
+    """FLA has no tolerance, and always takes every step."""
+    steps = {"max_CG_iteration": workload.max_steps}
+    if workload.decoding:
+        q, k, v, g, beta = (each[:, 0] for each in x.pick("q k v g beta"))
+        call = partial(ops.mesa_net_decoding_one_step, q, k, v, g, x["lamb"], beta, *x.initial_state, **steps)
+    else:
+        options = {"output_final_state": not workload.train, "cu_seqlens": x.cu_seqlens}
+        call = partial(ops.chunk_mesa_net, *x.pick("q k v g beta lamb"), **options, **steps)
+
+    def forward() -> Results:
+        o, *state = call()
+        return o.view(workload.shape), None if workload.train else MesaState(*state)
+
+    return forward
 
 
 def _fla(workload: Workload, x: Inputs) -> Forward | None:
@@ -20,6 +39,8 @@ def _fla(workload: Workload, x: Inputs) -> Forward | None:
         return None
     # Its own Triton kernels, and not those of another library that it finds installed.
     os.environ.update(FLA_FLASH_KDA="0", FLA_TILELANG="0")
+    if isinstance(workload, Mesa):
+        return fla_mesa(import_module("fla.ops.mesa_net"), workload, x)
     ops = import_module("fla.ops")
 
     def call(name: str, arguments: str, **chunk_options: object) -> partial[Results]:

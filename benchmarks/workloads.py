@@ -12,8 +12,8 @@ FLOP_PER_SECOND = 790e12
 
 PACKED_LENGTHS = (1300, 547, 2048, 963, 271, 3063)
 
-Op = Literal["kda", "gated_delta", "dplr", "rwkv7", "gate", "attention"]
-Values = Literal["ordinary", "no-decay", "decay-20", "slow-decay", "parallel-keys"]
+Op = Literal["kda", "gated_delta", "dplr", "rwkv7", "mesa", "gate", "attention"]
+Values = Literal["ordinary", "no-decay", "decay-20", "slow-decay", "parallel-keys", "low-rank"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Workload:
     wall_clock: bool = False  # so short that the host's time counts
     device: str = "cuda"
     dtype: torch.dtype = torch.bfloat16
-    values: Values = "ordinary"
+    values: Values = "ordinary"  # "low-rank" keys have no decay
+    loss_scale: float = 1.0
 
     @property
     def decoding(self) -> bool:
@@ -69,7 +70,7 @@ class Workload:
                 return gate
             case "kda":
                 return 2 * key + value + gate + size * heads
-            case "gated_delta":
+            case "gated_delta" | "mesa":
                 return 2 * key + value + (torch.float32.itemsize + size) * heads
             case _:
                 return 4 * key + value + gate
@@ -108,7 +109,7 @@ class Workload:
         return [replace(self, values=kind) for kind in kinds]
 
 
-def _both_passes(workload: Workload) -> tuple[Workload, Workload]:
+def both_passes(workload: Workload) -> tuple[Workload, Workload]:
     name = workload.name
     return replace(workload, name=f"{name}-fwd"), replace(workload, name=f"{name}-train", train=True)
 
@@ -121,14 +122,14 @@ SPEED = (
     Workload("kda-prefill", "kda", 1, (8192,), 96, lower_bound=-5.0),
     Workload("kda-varlen", "kda", 1, PACKED_LENGTHS, 96, lower_bound=-5.0),
     Workload("kda-long", "kda", 1, (32768,), 8, lower_bound=-5.0),
-    *_both_passes(Workload("kda-bounded", "kda", 4, (4096,), 32, lower_bound=-5.0)),
-    *_both_passes(Workload("kda-free", "kda", 4, (4096,), 32)),
+    *both_passes(Workload("kda-bounded", "kda", 4, (4096,), 32, lower_bound=-5.0)),
+    *both_passes(Workload("kda-free", "kda", 4, (4096,), 32)),
     Workload("kda-short", "kda", 1, (256,), 32, lower_bound=-5.0, wall_clock=True),
-    *_both_passes(Workload("gate", "gate", 4, (4096,), 32)),
-    *_both_passes(Workload("gdn", "gated_delta", 4, (4096,), 32, group=2)),
-    *_both_passes(Workload("gdn-olmo", "gated_delta", 4, (4096,), 30, 96, 192, max_beta=2.0)),
-    *_both_passes(Workload("rwkv7", "rwkv7", 8, (4096,), 64, 64)),
-    *_both_passes(Workload("dplr", "dplr", 4, (4096,), 32)),
+    *both_passes(Workload("gate", "gate", 4, (4096,), 32)),
+    *both_passes(Workload("gdn", "gated_delta", 4, (4096,), 32, group=2)),
+    *both_passes(Workload("gdn-olmo", "gated_delta", 4, (4096,), 30, 96, 192, max_beta=2.0)),
+    *both_passes(Workload("rwkv7", "rwkv7", 8, (4096,), 64, 64)),
+    *both_passes(Workload("dplr", "dplr", 4, (4096,), 32)),
     Workload("decode-kda", "kda", 128, (1,), 32),
     Workload("decode-kda-one", "kda", 1, (1,), 32, wall_clock=True),
     Workload("decode-gdn", "gated_delta", 128, (1,), 32, group=2),

@@ -3,14 +3,16 @@
 import json
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from benchmarks import __main__ as command
-from benchmarks import attention_peers, attention_workloads
+from benchmarks import attention_peers, attention_workloads, mesa_workloads
 from benchmarks.__main__ import SPEED
 from benchmarks.contenders import DEFINITION, HEADWATER, CannotRunError, Contender
 from benchmarks.inputs import draw
+from benchmarks.peers import fla_mesa
 from benchmarks.workloads import ACCURACY
 from harness.accuracy import FP32, PARALLEL_KEYS, relative_error
 from harness.attention.checks import LIMITS
@@ -18,6 +20,7 @@ from harness.calls import ARGUMENTS
 from harness.paths import DEFAULT_PATHS
 
 from headwater import reference
+from headwater.compat import fla
 
 BY_NAME = {workload.name: workload for workload in SPEED}
 
@@ -108,6 +111,25 @@ def test_attention_accuracy(run):
         assert all(0 < row[name] < LIMITS[workload.dtype].gradient for name in ("dq", "dk", "dv"))
 
 
+def test_mesa_accuracy_is_the_same_at_every_loss_scale(run):
+    workloads = [replace(shrunk(workload), lengths=(70,)) for workload in mesa_workloads.ACCURACY]
+    ordinary, parallel, *scaled = run(workloads, "--accuracy")
+    for name in ("o", "state", "key_key", *(f"d{name}" for name in ARGUMENTS["mesa"])):
+        assert all(0 < row[name] < PARALLEL_KEYS.output for row in (ordinary, parallel))
+        assert all(row[name] == pytest.approx(ordinary[name], rel=0.1) for row in scaled)
+    first, last = (draw(replace(workloads[i], train=True)).output_gradient for i in (0, -1))
+    assert torch.equal(last, first * 2.0**-20)
+
+
+@pytest.mark.parametrize("name", ["mesa-fwd", "mesa-train", "decode-mesa"])
+def test_mesa_is_given_to_fla_in_its_own_order(name):
+    workload = shrunk(BY_NAME[name])
+    inputs = draw(workload)
+    exact = DEFINITION.prepare(workload, inputs.double())()
+    results = Contender("stand-in", "headwater", partial(fla_mesa, fla)).prepare(workload, inputs)()
+    assert all(relative_error(results[result], x) < 0.01 for result, x in exact.items())
+
+
 def test_no_peers(run):
     rows = run([shrunk(BY_NAME["gate-fwd"])], "--no-peers", peers=[DEFINITION])
     assert [(row["library"], row["peer_ratio"]) for row in rows] == [("headwater", None)]
@@ -152,7 +174,9 @@ def test_a_peer_with_another_form_of_the_decay_is_judged_on_its_own_inputs(run):
     assert theirs["dg"] < FP32.gradient
 
 
-@pytest.mark.parametrize("name", ["kda-bounded-fwd", "kda-free-fwd", "gdn-fwd", "rwkv7-fwd", "dplr-fwd"])
+@pytest.mark.parametrize(
+    "name", ["kda-bounded-fwd", "kda-free-fwd", "gdn-fwd", "rwkv7-fwd", "dplr-fwd", "mesa-fwd"]
+)
 def test_extremes_have_the_decays_that_they_claim(name):
     for workload, decay in zip(shrunk(BY_NAME[name]).extremes()[:2], (0, -20), strict=True):
         x = draw(workload)
@@ -171,6 +195,7 @@ def test_extremes_have_the_decays_that_they_claim(name):
         "gdn-olmo-fwd",
         "rwkv7-fwd",
         "dplr-fwd",
+        "mesa-fwd",
         "attn-d192",
         "decode-attn-long",
     ],
@@ -196,6 +221,9 @@ def test_a_floor_counts_the_tensors_that_are_drawn(name):
         "dplr-fwd": 0.313,
         "dplr-train": 0.895,
         "decode-rwkv7": 0.179,
+        "mesa-fwd": 0.674,
+        "mesa-train": 1.348,
+        "decode-mesa": 0.179,
         "attn-causal": 1.392,
         "attn-causal-train": 4.872,
         "attn-full": 1.392,
