@@ -38,16 +38,22 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """For attention, the recurrent path differs from the portable one only in having no decode kernel."""
+    """Drop the cases for which the recurrent path runs the same kernels as another.
 
-    def repeats_portable(item):
+    For attention it only lacks the decode kernel, and for MesaNet the kernels with 16-bit operands.
+    """
+
+    def repeats(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         on_every_path = item.get_closest_marker("paths") is None
         never_decodes = getattr(params.get("case"), "never_decodes", False)
-        return on_every_path and never_decodes and params.get("path") is PATHS["cuda-recurrent"]
+        never_fast = getattr(params.get("case"), "never_fast", False)
+        return ((on_every_path and never_decodes) or never_fast) and params.get("path") is PATHS[
+            "cuda-recurrent"
+        ]
 
-    config.hook.pytest_deselected(items=list(filter(repeats_portable, items)))
-    items[:] = [item for item in items if not repeats_portable(item)]
+    config.hook.pytest_deselected(items=list(filter(repeats, items)))
+    items[:] = [item for item in items if not repeats(item)]
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -20,25 +20,11 @@ from harness.cases import (
     each_rule,
     make_call,
 )
+from harness.packings import BAD_OFFSETS, PACKINGS, without_middle
 from harness.paths import CUDA_PATHS, DEFAULT_PATHS
 
 import headwater as hw
 
-PACKINGS = {
-    "one": (0, 150),
-    "ragged": (0, 1, 18, 33, 98, 150),
-    "on-edges": (0, 16, 80, 144, 150),
-    "whole-block-off-edge": (0, 63, 127, 150),
-    "tiny": (*range(0, 20), *range(20, 151, 13)),
-    "empty-first": (0, 0, 0, 70, 150),
-    "empty-middle": (0, 70, 70, 70, 150),
-    "empty-last": (0, 70, 150, 150, 150),
-    "all-empty": (0, 0, 0),
-    "all-empty-inside": (70, 70, 70),
-    "rows-after": (0, 20, 90),
-    "rows-before": (67, 90, 150),
-    "rows-around": (5, 75, 75, 131),
-}
 PACKED = Case(tokens=150, key_dim=32, value_dim=24, offsets=PACKINGS["ragged"])
 OPTIONS = (
     {"offsets_dtype": torch.int64},
@@ -105,15 +91,6 @@ def test_rows_outside_every_sequence_are_never_read_and_come_out_zero(op, revers
         assert not results[name][:, outside].any(), name
 
 
-def without_middle(results, begin, end):
-    """Drop the results of the second of three sequences, and the gate's gradients, which all three share."""
-    return {
-        name: x[::2] if name.endswith("state") else torch.cat([x[:, :begin], x[:, end:]], dim=1)
-        for name, x in results.items()
-        if name not in ("dA_log", "ddt_bias")
-    }
-
-
 THREE = replace(PACKED, offsets=(0, 37, 107, 150))
 
 
@@ -154,14 +131,6 @@ def test_offsets_edited_in_place_take_effect(op, device):
     call.run()
     call["cu_seqlens"].copy_(torch.tensor([0, 64, 64, 65, 130, 149]))
     assert_accurate(call.run(), call.exact(), PACKED.limits)
-
-
-BAD_OFFSETS = {
-    "falling": (0, 100, 40, 150),
-    "overrun": (0, 40, 100, 151),
-    "negative": (-1, 40, 100, 150),
-    "wild": (2**31 - 1, -(2**31), 2**30, 7),
-}
 
 
 @pytest.mark.paths(*DEFAULT_PATHS)

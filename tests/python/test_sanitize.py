@@ -5,6 +5,7 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool racecheck python -m py
 
 import pytest
 import torch
+from harness import mesa
 from harness.attention import cases as attention
 from harness.attention import checks
 from harness.attention.merges import check_merge, draw_parts
@@ -81,6 +82,29 @@ def test_gate(dtype, key_dim, lower_bound, device):
     check_gate(inputs, lower_bound=lower_bound)
     check_cumsum(inputs, lower_bound=lower_bound)
     check_cumsum(inputs, dtype, reverse=True, cu_seqlens=torch.tensor([2, 2, 40, 67], device=device))
+
+
+def regression(dtype, size, **options):
+    return mesa.Case(dtype, **{"heads": 1, "key_dim": size[0], "value_dim": size[1]} | options)
+
+
+PACKED_VK = {"offsets": PACKED["offsets"], "layout": "vk"}
+
+
+@pytest.mark.paths("cuda-auto")
+@mesa.each_case(
+    *(regression(dtype, size, **FUSED) for dtype in (BF16, FP16) for size in ALIGNED[:2]),
+    regression(BF16, (50, 70), recompute=True, **PACKED_VK),
+    regression(FP16, (99, 30), reverse=True, **PACKED_VK),
+    # The precise kernels, after the fast ones and alone.
+    regression(BF16, (32, 24), heads=2, tokens=700, keys="low-rank-in-odd-heads", beta="near-max", decay=0.0),
+    *(regression(FP32, size, **PACKED_VK) for size in [(7, 9), *RAGGED]),
+    regression(BF16, (256, 72), tokens=70),
+    *(regression(BF16, size, batch=2, tokens=1, backward=False, **FUSED) for size in ALIGNED),
+    *(regression(FP32, size, batch=2, tokens=3, backward=False, layout="vk") for size in RAGGED),
+)
+def test_mesa(case, device):
+    mesa.check(case, device)
 
 
 def tiled(dtype, dims, **options):

@@ -13,6 +13,7 @@ class Limits(NamedTuple):
 
 
 FP32 = Limits(2e-5, 1e-4)
+MESA_FP32 = Limits(1e-4, 1e-3)
 # For bf16 and fp16:
 ORDINARY = Limits(0.005, 0.007)
 SLOW_DECAY = Limits(0.005, 0.008)  # with a small beta

@@ -14,6 +14,7 @@ ARGUMENTS = {
     "gated_delta": SEQUENCE_INPUTS,
     "dplr": ("q", "k", "v", "a", "b", "g"),
     "rwkv7": ("q", "g", "k", "v", "a", "b"),
+    "mesa": (*SEQUENCE_INPUTS, "lamb"),
 }
 
 
@@ -40,7 +41,12 @@ class Call:
     @property
     def per_token(self):
         """The names of the tensors that have a time axis."""
-        return [name for name in (*self.inputs, "grad_o") if name in self.tensors]
+        return [name for name in (*self.inputs, "grad_o") if name in self.tensors and name != "lamb"]
+
+    @property
+    def seeds(self):
+        """What the backward pass starts from, by the name of its output."""
+        return {name.removeprefix("grad_"): x for name, x in self.tensors.items() if name.startswith("grad_")}
 
     @property
     def batched(self):
@@ -69,22 +75,25 @@ class Call:
         return self.map(lambda x: x.to(device, copy=True), self.tensors)
 
     def forward_only(self):
-        return self.with_tensors(grad_o=None, grad_state=None)
+        return self.with_tensors(**{f"grad_{name}": None for name in self.seeds})
 
-    def forward(self, function=None):
-        """Return the outputs by name, from Headwater's op or another function with its signature."""
-        function = function or getattr(hw, self.op)
+    def keywords(self):
+        """Return the keyword arguments, with the tensors among them."""
         options = dict(self.options)
         if "lower_bound" in options:  # Present, even as None, it asks for the fused gate.
             lower_bound = options.pop("lower_bound")
             options["gate"] = hw.Gate(self.tensors.get("A_log"), self.tensors.get("dt_bias"), lower_bound)
-        options |= {name: self.tensors.get(name) for name in ("initial_state", "cu_seqlens")}
-        o, state = function(*(self[name] for name in self.inputs), **options)
+        return options | {name: self.tensors.get(name) for name in ("initial_state", "cu_seqlens")}
+
+    def forward(self, function=None):
+        """Return the outputs by name, from Headwater's op or another function with its signature."""
+        function = function or getattr(hw, self.op)
+        o, state = function(*(self[name] for name in self.inputs), **self.keywords())
         return {"o": o} if state is None else {"o": o, "state": state}
 
     def run(self, function=None):
         """Return the outputs and every input's gradient by name."""
-        seeds = {name: self[f"grad_{name}"] for name in ("o", "state") if f"grad_{name}" in self.tensors}
+        seeds = self.seeds
         if not seeds:
             return self.forward(function)
         inputs = self.forward_only().map(lambda x: x.detach().requires_grad_())

@@ -32,6 +32,8 @@ def log_decay(kind, shape):
             return -0.6065 * torch.randn(shape).sigmoid()
         case "logsigmoid":
             return logsigmoid(torch.randn(shape))
+        case "gentle":  # as MesaNet's layer starts
+            return logsigmoid(torch.randn(shape) + 3)
         case "slow":
             return slow
         case "spikes":  # A difference of running sums loses the slow decay that follows a steep one.
@@ -65,6 +67,9 @@ def keys(kind, shape):
             return torch.where(alike, base + 0.1 * torch.randn(shape), torch.randn(shape))
         case "low-rank":
             return torch.randn(batch, tokens, heads, 3) @ torch.randn(3, key_dim)
+        case "low-rank-in-odd-heads":
+            odd = torch.arange(heads)[:, None] % 2 == 1
+            return torch.where(odd, keys("low-rank", shape), torch.randn(shape))
     raise ValueError(kind)
 
 

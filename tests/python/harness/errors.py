@@ -34,6 +34,8 @@ each_mode = pytest.mark.parametrize("training", [False, True], ids=["inference",
 def place(value, device, training):
     if is_dataclass(value):
         return type(value)(*(place(field, device, training) for field in vars(value).values()))
+    if isinstance(value, tuple):
+        return tuple(place(each, device, training) for each in value)
     if not isinstance(value, torch.Tensor):
         return value
     return value.to(device, copy=True).requires_grad_(training and value.is_floating_point())
