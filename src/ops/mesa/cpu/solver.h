@@ -1,0 +1,69 @@
+// Conjugate gradients for M x = b, with the products left to the caller:
+//
+//   x = 0,  r = p = b
+//   repeat:  z = M p,  a = r.r / p.z,  x += a p,  r' = r - a z,  p = r' + (r'.r' / r.r) p
+//
+// Each b is first divided by a power of two, which is exact, so that no square depends on its size. Each
+// system stops by itself, and its bits do not depend on the others.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/mesa/cpu/scratch.h"
+
+namespace headwater::mesa::cpu::HW_ISA {
+
+// How systems fill the kChunk lanes of the solver's matrices.
+enum class Packing : std::uint8_t {
+  kOnePerLane,
+  kSingle,  // one contiguous vector takes them all
+};
+
+// How each system's solve went.
+struct Progress {
+  std::int32_t steps[kChunk];
+  float residuals[kChunk];  // relative
+};
+
+class ConjugateGradients {
+ public:
+  // Takes b from scratch.r, and leaves it there normalised.
+  ConjugateGradients(const Problem& problem, const SolverScratch& scratch, Packing packing);
+
+  // Starts from a guess instead of zero. The caller has put it in x, for the normalised b, and M x in z.
+  void start_from_guess();
+
+  // multiply(p, z) sets z = M p. The solution is left in scratch.x.
+  template <typename Multiply>
+  Progress solve(Multiply multiply) {
+    for (int step = 0; step < max_steps_ && any_running(); ++step) {
+      multiply(scratch_.p, scratch_.z);
+      take_step();
+    }
+    restore_size();
+    return progress_;
+  }
+
+ private:
+  void normalise();
+  void dots(Matrix a, Matrix b, float* to) const;
+  void record(int lane, float square);
+  bool any_running() const;
+  void take_step();
+  void restore_size() const;
+
+  SolverScratch scratch_;
+  Packing packing_;
+  int rows_;
+  int max_steps_;
+  float tolerance_;
+
+  // A single system has the same values in every lane.
+  float size_[kChunk];          // what b was divided by
+  float first_square_[kChunk];  // b.b
+  float square_[kChunk];        // r.r
+  bool running_[kChunk];
+  Progress progress_ = {};
+};
+
+}  // namespace headwater::mesa::cpu::HW_ISA
