@@ -1,0 +1,180 @@
+// Conjugate gradients for all the tokens of a chunk at once. One operator applies each token's own matrix to
+// its row, with mask_ij = between_ij beta_j:
+//
+//   Op(P) = entering * (P H) + ((P K^T) * mask) K + P * lamb
+#pragma once
+
+#include <cfloat>
+
+#include "ops/mesa/cuda/precise/segment.cuh"
+
+namespace headwater::mesa::cuda::precise {
+
+// The scalars of one row's solve. The lanes that share the row all hold the same bits.
+struct Progress {
+  float unit;  // the power of two that the right-hand side was divided by
+  float first_norm;
+  float square;  // of the residual's norm
+  int steps;
+  bool active;
+
+  // A square that has left the normal range would steer the steps no longer, and counts as exact.
+  HW_DEVICE float residual() const { return square < FLT_MIN ? 0.0F : sqrtf(square) / first_norm; }
+
+  // A NaN goes on, to be met by step_length().
+  HW_DEVICE void test(float tolerance) { active = !(residual() <= tolerance); }
+
+  // Zero for a row that has stopped, or stops here. A NaN is passed on to the solution.
+  HW_DEVICE float step_length(float curvature) {
+    if (!active) return 0.0F;
+    const float length = square / curvature;
+    if (isnan(curvature)) unit = square = curvature;
+    active = isfinite(length);
+    return active ? length : 0.0F;
+  }
+
+  // Returns how much of the old direction the next one keeps.
+  HW_DEVICE float finish_step(float new_square, float tolerance) {
+    if (!active) return 0.0F;
+    const float ratio = new_square / square;
+    square = new_square;
+    ++steps;
+    test(tolerance);
+    return active ? ratio : 0.0F;
+  }
+};
+
+struct Outcome {
+  Progress rows[kPatch];
+};
+
+struct ChunkSolver {
+  Memory memory;
+  Matrix mask;
+  Matrix solution, residual, direction, image;
+
+  ChunkSolver(Arena& arena, const Plan& plan)
+      : memory(arena, plan),
+        mask(arena, plan, 1, 1),
+        solution(arena, plan, 1, plan.key_tiles),
+        residual(arena, plan, 1, plan.key_tiles),
+        direction(arena, plan, 1, plan.key_tiles),
+        image(arena, plan, 1, plan.key_tiles) {}
+
+  static HW_DEVICE float* lamb() {
+    alignas(16) __shared__ float array[kMaxHeadDim];
+    return array;
+  }
+
+  // The barriers of for_each_segment() and of load_chunk() lie on either side of the write to lamb.
+  HW_DEVICE void begin_segment(const Problem& p, const Plan& plan, const Segment& segment,
+                               const States& checkpoints) const {
+    static_assert(kThreads == kMaxHeadDim);
+    const int key = static_cast<int>(thread_id());
+    lamb()[key] = key < p.key_dim ? load_float(p.lamb, p.lamb.offset(0, 0, segment.head, key)) : 0.0F;
+    memory.states.load(p, plan, segment, checkpoints, p.initial);
+  }
+
+  // It leaves the scaled queries in `residual`.
+  HW_DEVICE void load_chunk(const Problem& p, const Segment& segment, int chunk) const {
+    memory.load_chunk(p, segment, chunk);
+    mask.set(0, Scalars::get().between() * by_column(Scalars::get().beta));
+    load_normalised(p, segment.tokens(p.q, chunk, p.key_dim), p.scale, residual);
+  }
+
+  // Multiplies each row by its own token's state, which is `state` plus the chunk's sum of left right^T so
+  // far. The form says whether `state` is stored transposed. Hands over the result tile by tile.
+  template <Form kForm, typename Take>
+  HW_DEVICE void read(const Matrix& rows, const Matrix& state, const Matrix& left, const Matrix& right,
+                      Take take) const {
+    const Tile scores = product<Form::kABt>(rows, left) * mask[0];
+    right.for_each_column([&](int column) {
+      Tile result = product<kForm>(rows, state, column);
+      result = by_row(Scalars::get().entering) * result;
+      add_product<Form::kAB>(result, scores, right[column]);
+      take(column, result);
+    });
+  }
+
+  // Takes the right-hand sides from `residual`, and fills `solution`.
+  HW_DEVICE Outcome solve(const Problem& p) const {
+    Outcome outcome = start(p.tolerance);
+    for (int step = 0; step < p.max_steps; ++step) {
+      bool active = false;
+      for_each_row([&](int i) { active |= outcome.rows[i].active; });
+      if (__syncthreads_or(active) == 0) break;
+      take_step(outcome, p.tolerance);
+    }
+    Quad units;
+    for_each_row([&](int i) { units[i] = outcome.rows[i].unit; });
+    solution.for_each_column([&](int column) { solution.set(column, units * solution[column]); });
+    return outcome;
+  }
+
+ private:
+  // The greatest power of two that is at most x, kept where both it and its inverse are normal.
+  static HW_DEVICE float unit_of(float x) {
+    constexpr std::uint32_t kExponentBits = 0x7f800000U;
+    return __uint_as_float(__float_as_uint(fminf(fmaxf(x, FLT_MIN), 1.0F / FLT_MIN)) & kExponentBits);
+  }
+
+  HW_DEVICE Outcome start(float tolerance) const {
+    Quad largest;
+    residual.for_each_column([&](int column) {
+      const Tile tile = residual[column];
+      for_each_element([&](int i, int j) { largest[i] = fmaxf(largest[i], fabsf(tile[i][j])); });
+    });
+    Quad units;
+    Quad inverses;
+    for_each_row([&](int i) {
+      units[i] = unit_of(max_of_row(largest[i]));
+      inverses[i] = 1.0F / units[i];
+    });
+
+    Quad squares;
+    residual.for_each_column([&](int column) {
+      const Tile tile = inverses * residual[column];
+      add_dots(squares, tile, tile);
+      residual.set(column, tile);
+      direction.set(column, tile);
+      solution.set(column, {});
+    });
+    squares = sum_rows(squares);
+
+    Outcome outcome;
+    for_each_row([&](int i) {
+      outcome.rows[i] = {units[i], sqrtf(squares[i]), squares[i], 0, false};
+      outcome.rows[i].test(tolerance);
+    });
+    return outcome;
+  }
+
+  HW_DEVICE void take_step(Outcome& outcome, float tolerance) const {
+    Quad curvatures;
+    read<Form::kAB>(direction, memory.states.key_key, memory.keys, memory.keys, [&](int column, Tile tile) {
+      const Tile along = direction[column];
+      tile = tile + along * by_column(lamb() + column * kTile);
+      add_dots(curvatures, along, tile);
+      image.set(column, tile);
+    });
+    curvatures = sum_rows(curvatures);
+
+    Quad lengths;
+    for_each_row([&](int i) { lengths[i] = outcome.rows[i].step_length(curvatures[i]); });
+    Quad squares;
+    residual.for_each_column([&](int column) {
+      const Tile rest = residual[column] - lengths * image[column];
+      add_dots(squares, rest, rest);
+      solution.set(column, solution[column] + lengths * direction[column]);
+      residual.set(column, rest);
+    });
+    squares = sum_rows(squares);
+
+    Quad kept;
+    for_each_row([&](int i) { kept[i] = outcome.rows[i].finish_step(squares[i], tolerance); });
+    direction.for_each_column(
+        [&](int column) { direction.set(column, residual[column] + kept * direction[column]); });
+  }
+};
+
+}  // namespace headwater::mesa::cuda::precise
