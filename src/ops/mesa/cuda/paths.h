@@ -48,7 +48,9 @@ bool supports(const Problem& problem);
 std::size_t saved_bytes(const Problem& problem);
 std::size_t forward_workspace_bytes(const Problem& problem);
 std::size_t backward_workspace_bytes(const Problem& problem, bool has_saved);
-void forward(const Problem& problem, const Forward& results, int* doubtful, const Execution& execution);
+// If `copy_of_initial` is present, the initial states are kept there before the final ones overwrite them.
+void forward(const Problem& problem, const Forward& results, int* doubtful, const States& copy_of_initial,
+             const Execution& execution);
 void backward(const Problem& problem, const Backward& gradients, const Sums& sums, int* doubtful,
               const Execution& execution);
 }  // namespace fast

@@ -1,0 +1,256 @@
+// The gradients of a chunk's keys, values, betas and decays. A warp owns 16 tokens j, and sums over the
+// tokens i >= j that read them. With Gamma the decay from j to i, w that from j to the chunk's end, and dA
+// and dC the gradients of the states that leave it:
+//
+//   J = Gamma (x_i . k_j)      F = Gamma (d_o_i . v_j - y_i . k_j)      M = beta (x_i . k_j) F, for i > j
+//
+//   dv    = beta (sum_i J d_o_i + w k dC)
+//   dk    = beta (sum_i (F x_i - J y_i) + w (v dC^T + k (dA + dA^T)))
+//   dbeta = sum_i (x_i . k_j) F + c,      c = w (k dC . v + k dA . k)
+//
+// A log decay's gradient sums all that passes over its token: pairs within the chunk, the entering states on
+// their way to later tokens, earlier tokens on their way out, and the states themselves.
+#include "cuda/launch.h"
+#include "ops/mesa/cuda/fast/chunk.cuh"
+
+namespace headwater::mesa::cuda::fast {
+namespace {
+
+template <int kCount>
+struct Shared {
+  Checkpoint<kCount> d_state;  // dC, and then dA
+  ChunkRows<kCount> x, y, d_o;
+  Blocks<kStrips, kCount> v;  // parked
+  SharedTimeline timeline;
+  float arriving[kStrips][kChunk];  // M, summed over a warp's j
+  ColumnVector<kChunk> departing;   // M, summed over i
+  ColumnVector<kChunk> leaving;     // beta c
+  float passing[kStrips];           // <A, dA> + <C, dC>
+};
+
+template <int kCount>
+class ChunkGradients {
+ public:
+  HW_DEVICE ChunkGradients(const Params& params, const Span& tokens)
+      : params_(params), problem_(params.problem), tokens_(tokens) {}
+
+  HW_DEVICE void run() {
+    load();
+    const Pairs pairs = weigh_pairs();
+    const PerRow beta = get_values(shared_.timeline.beta, strip_);
+    const PerRow own = get_values(shared_.timeline.log2_decay, strip_);
+    const PerRow w = per_row([&](int r) { return exp2_fast(log2_gamma() - own.x[r]); });
+    const auto& d_state = shared_.d_state;
+
+    Fragment dv[kCount];
+    add_products(dv, k_, beta * w * d_state.unit, d_state.matrix.down_columns());
+    add_products(dv, pairs.for_d_o, beta, shared_.d_o.matrix.down_columns());
+    write_rows(params_.dv, tokens_, head_, strip_, dv);
+
+    Fragment dk[kCount];
+    add_products(dk, values(), w * d_state.unit, d_state.matrix.along_rows());
+    const PerRow through_values = k_.dot(dk);
+    float passing = overlap(params_.forward.key_value);
+    __syncthreads();  // dC is used up
+    fetch_record(shared_.d_state, own_record<Checkpoint<kCount>>(params_.backward.key_key));
+    wait_for_copies();
+    __syncthreads();
+
+    passing += overlap(params_.forward.key_key);
+    add_products(dk, k_, w * d_state.unit, d_state.matrix.along_rows());
+    add_products(dk, k_, w * d_state.unit, d_state.matrix.down_columns());
+    const PerRow through_both = k_.dot(dk);  // which counts dA twice
+    const PerRow c = per_row([&](int r) { return 0.5F * (through_values.x[r] + through_both.x[r]); });
+    add_products(dk, pairs.for_x, {{1.0F, 1.0F}}, shared_.x.matrix.down_columns());
+    add_products(dk, pairs.for_y, {{-1.0F, -1.0F}}, shared_.y.matrix.down_columns());
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) dk[n] = dk[n] * beta;
+    if (problem_.qk_l2norm) k_.pull_back(dk, norm_factor_);
+    write_rows(params_.dk, tokens_, head_, strip_, dk);
+    write_scalars(per_row([&](int r) { return pairs.dbeta.x[r] + c.x[r]; }), beta * c, passing);
+  }
+
+ private:
+  // J and F, with the units of the rows that they weigh.
+  struct Pairs {
+    Rows<kStrips> for_d_o, for_y, for_x;
+    PerRow dbeta;
+  };
+
+  template <typename Record>
+  HW_DEVICE Record& own_record(void* array) const {
+    return static_cast<Record*>(array)[blockIdx.x];
+  }
+
+  HW_DEVICE float log2_gamma() const { return shared_.timeline.log2_decay.at(kChunk - 1); }
+
+  HW_DEVICE void load() {
+    const RawRows<kCount> k(params_.k, tokens_, head_, strip_), v(params_.v, tokens_, head_, strip_),
+        d_o(params_.d_o, tokens_, head_, strip_);
+    fetch_record(shared_.x, own_record<Solved<kCount>>(params_.forward.solved).rows);
+    fetch_record(shared_.y, own_record<Solved<kCount>>(params_.backward.solved).rows);
+    fetch_record(shared_.d_state, own_record<Checkpoint<kCount>>(params_.backward.key_value));
+    if (strip_ == 0) shared_.timeline.fill(problem_, tokens_, head_);
+    shared_.d_o.put(strip_, d_o.convert(problem_.q.dtype));
+    const Rows<kCount> values = v.convert(problem_.q.dtype);
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) shared_.v.park(strip_, n, values.x[n]);
+    value_unit_ = values.unit;
+    k_ = k.convert(problem_.q.dtype);
+    if (problem_.qk_l2norm) norm_factor_ = k_.normalise();
+    wait_for_copies();
+    __syncthreads();
+  }
+
+  HW_DEVICE Rows<kCount> values() const {
+    Rows<kCount> rows;
+    __syncwarp();  // or the compiler never lets go of them
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) rows.x[n] = shared_.v.parked(strip_, n);
+    rows.unit = value_unit_;
+    return rows;
+  }
+
+  // own . theirs, for every token of the chunk.
+  static HW_DEVICE void dot_all(Fragment (&dots)[kStrips], const Rows<kCount>& own,
+                                const ChunkRows<kCount>& theirs) {
+    __syncwarp();
+    multiply_all(dots, own.x, theirs.matrix.along_rows());
+#pragma unroll
+    for (int n = 0; n < kStrips; ++n) dots[n] = dots[n] * own.unit * theirs.units.load(n * kFragmentSize);
+  }
+
+  static HW_DEVICE Rows<kStrips> to_weigh(const Fragment (&weights)[kStrips], const ChunkRows<kCount>& rows) {
+    Fragment scaled[kStrips];
+#pragma unroll
+    for (int n = 0; n < kStrips; ++n) scaled[n] = weights[n] * rows.units.load(n * kFragmentSize);
+    return Rows<kStrips>(scaled);
+  }
+
+  HW_DEVICE Pairs weigh_pairs() const {
+    Fragment j[kStrips], f[kStrips], m[kStrips];
+    dot_all(f, values(), shared_.d_o);
+    dot_all(m, k_, shared_.y);
+    dot_all(j, k_, shared_.x);
+    const PerRow own = get_values(shared_.timeline.log2_decay, strip_);
+    const int behind = strip_ * kFragmentSize + Fragment::row(0) - Fragment::column(0);
+    const auto distance = [&](int n, int i) {
+      return n * kFragmentSize + i / 4 * 8 + i % 2 - 8 * Fragment::row_slot(i) - behind;
+    };
+#pragma unroll
+    for (int n = 0; n < kStrips; ++n) {
+      const PerColumn theirs = shared_.timeline.log2_decay.load(n * kFragmentSize);
+      const Fragment decay =
+          generate([&](int i) { return distance(n, i) >= 0 ? exp2_fast(theirs[i] - own[i]) : 0.0F; });
+      f[n] = generate([&](int i) { return decay[i] * (f[n][i] - m[n][i]); });
+      m[n] = j[n] * f[n];
+      j[n] = j[n] * decay;
+    }
+    const PerRow dbeta = row_sums<kStrips>([&](int n, int i) { return m[n][i]; });
+
+    const PerRow beta = get_values(shared_.timeline.beta, strip_);
+#pragma unroll
+    for (int n = 0; n < kStrips; ++n) {
+      m[n] = generate([&](int i) { return distance(n, i) > 0 ? beta[i] * m[n][i] : 0.0F; });
+#pragma unroll
+      for (int slot = 0; slot < 4; ++slot) {
+        const int upper = Fragment::element(0, slot);
+        const float sum = sum_lanes<8>(m[n][upper] + m[n][Fragment::element(1, slot)], 4);
+        if (lane_id() < 4) shared_.arriving[strip_][n * kFragmentSize + Fragment::column(upper)] = sum;
+      }
+    }
+    put_values(shared_.departing, strip_, row_sums<kStrips>([&](int n, int i) { return m[n][i]; }));
+    return {to_weigh(j, shared_.d_o), to_weigh(j, shared_.y), to_weigh(f, shared_.x), dbeta};
+  }
+
+  // This thread's share of the inner product of an entering state with the gradient in shared memory.
+  HW_DEVICE float overlap(void* states) const {
+    const auto& state = own_record<Checkpoint<kCount>>(states);
+    const auto* const a = reinterpret_cast<const Piece<fp16>*>(&state.matrix) + threadIdx.x;
+    const auto* const b = reinterpret_cast<const Piece<fp16>*>(&shared_.d_state.matrix) + threadIdx.x;
+    float sum = 0.0F;
+#pragma unroll 4
+    for (int piece = 0; piece < kCount * kCount * kWarpSize; piece += kChunkThreads) {
+      const Piece<fp16> first = a[piece], second = b[piece];
+#pragma unroll
+      for (int i = 0; i < Piece<fp16>::kSize; ++i) sum = fmaf(first[i], second[i], sum);
+    }
+    return sum * state.unit * shared_.d_state.unit;
+  }
+
+  HW_DEVICE void write_scalars(const PerRow& dbeta, const PerRow& leaving, float passing) const {
+    const auto index = [&](int token) {
+      return (tokens_.batch * problem_.sequences.tokens + tokens_.begin + token) * problem_.heads + head_;
+    };
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int token = strip_ * kFragmentSize + Fragment::row(2 * r);
+      if (lane_id() % 4 == 0 && token < tokens_.length) params_.sums.d_beta[index(token)] = dbeta.x[r];
+    }
+    put_values(shared_.leaving, strip_, leaving);
+    passing = sum_lanes(passing);
+    if (lane_id() == 0) shared_.passing[strip_] = passing;
+    __syncthreads();
+    if (strip_ != 0) return;
+
+    // Each lane takes two tokens.
+    auto& entering = own_record<Solved<kCount>>(params_.backward.solved).notes;
+    const auto ending = [&](int t) {
+      const auto& arriving = shared_.arriving;
+      return entering.at(t) +
+             (arriving[0][t] + arriving[1][t] + arriving[2][t] + arriving[3][t] - shared_.departing.at(t));
+    };
+    const auto before = [](float pair) {
+      const float inclusive = __shfl_up_sync(kAllLanes, running_sum_of_lanes<kWarpSize>(pair), 1);
+      return lane_id() == 0 ? 0.0F : inclusive;
+    };
+    const auto after = [&](float pair) {
+      return __shfl_xor_sync(kAllLanes, before(__shfl_xor_sync(kAllLanes, pair, kWarpSize - 1)),
+                             kWarpSize - 1);
+    };
+    const int t = 2 * lane_id();
+    const float ends[] = {ending(t), ending(t + 1)};
+    const float leaves[] = {shared_.leaving.at(t), shared_.leaving.at(t + 1)};
+    const float common = before(leaves[0] + leaves[1]) + after(ends[0] + ends[1]) + ends[1] +
+                         exp2_fast(log2_gamma()) * sum_lanes<kStrips>(shared_.passing[lane_id() % kStrips]);
+    if (t < tokens_.length) params_.sums.d_log_decay[index(t)] = common + ends[0];
+    if (t + 1 < tokens_.length) params_.sums.d_log_decay[index(t + 1)] = common + leaves[0];
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  const Span& tokens_;
+  Shared<kCount>& shared_ = shared_memory<Shared<kCount>>();
+  const int head_ = static_cast<int>(blockIdx.x % problem_.heads);
+  const int strip_ = warp_id();
+  Rows<kCount> k_;
+  PerRow value_unit_, norm_factor_;
+};
+
+template <int kCount>
+__global__ void __launch_bounds__(kChunkThreads, 2) gradient_kernel(const __grid_constant__ Params params) {
+  const Problem& problem = params.problem;
+  const Block block = problem.sequences.block(blockIdx.x / problem.heads, kChunk);
+  if (block.span.length == 0 ||
+      params.doubtful[block.sequence * problem.heads + blockIdx.x % problem.heads] != 0)
+    return;
+  ChunkGradients<kCount>(params, block.span).run();
+}
+
+template <int kCount>
+void launch_width(const Params& params, cudaStream_t stream) {
+  static_assert(sizeof(Shared<kCount>) <= kPortableSharedBytes);
+  const Problem& problem = params.problem;
+  launch(gradient_kernel<kCount>,
+         {"MesaNet's gradients", problem.sequences.block_capacity(kChunk) * problem.heads, kChunkThreads,
+          sizeof(Shared<kCount>), stream},
+         params);
+}
+
+}  // namespace
+
+void launch_gradients(const Params& params, cudaStream_t stream) {
+  (fragments_of(params.problem) == 4 ? launch_width<4> : launch_width<8>)(params, stream);
+}
+
+}  // namespace headwater::mesa::cuda::fast
