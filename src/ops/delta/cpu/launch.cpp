@@ -1,15 +1,17 @@
 // Lays out the workspace and shares the delta rule among threads. A task takes one team of value heads
 // through one sequence, and nothing is summed across tasks in an order that the threads decide.
 #include "cpu/copy.h"
-#include "cpu/parallel.h"
+#include "cpu/shares.h"
 #include "ops/delta/cpu/kernels.h"
 
 namespace headwater::delta::cpu {
 namespace {
 
+using headwater::cpu::bytes_of;
 using headwater::cpu::clear_unused_rows;
 using headwater::cpu::GateSums;
 using headwater::cpu::parallel_for;
+using headwater::cpu::Shares;
 
 std::int64_t task_count(const Problem& problem) {
   return problem.sequences.count * problem.value_heads / team_size(problem);
@@ -17,37 +19,18 @@ std::int64_t task_count(const Problem& problem) {
 
 bool grouped(const Problem& problem) { return problem.value_heads != problem.key_heads; }
 
-template <typename Take>
-std::size_t bytes_of(Take take, const Problem& problem) {
-  Arena arena;
-  take(arena, problem);
-  return arena.used();
-}
-
-// Equal shares of scratch, one for each worker.
-struct Shares {
-  std::size_t bytes_each;
-  std::byte* base;
-
-  Shares(Arena& arena, const Problem& problem, std::size_t bytes)
-      : bytes_each(bytes),
-        base(arena.take<std::byte>(static_cast<std::int64_t>(bytes) *
-                                   headwater::cpu::max_workers(task_count(problem)))) {}
-};
-
 // Calls body(team, arena), where the arena holds the worker's share.
 template <typename Body>
 void for_each_team(const Problem& problem, const Shares& shares, Body body) {
   const int size = team_size(problem);
-  parallel_for(task_count(problem), [&](std::int64_t task, int worker) {
-    Arena arena(shares.base + worker * shares.bytes_each);
+  shares.for_each_task([&](std::int64_t task, Arena& arena) {
     const std::int64_t first = task * size;
     body(Team{first / problem.value_heads, static_cast<int>(first % problem.value_heads), size}, arena);
   });
 }
 
 Shares take_forward_shares(Arena& arena, const Problem& problem) {
-  return {arena, problem, bytes_of(take_forward_scratch, problem)};
+  return {arena, task_count(problem), bytes_of(take_forward_scratch, problem)};
 }
 
 void scan(const Problem& problem, const Forward& results, const Shares& shares) {
@@ -73,7 +56,7 @@ struct BackwardWorkspace {
   Checkpoints checkpoints;
 
   BackwardWorkspace(Arena& arena, const Problem& problem, bool has_saved)
-      : shares(arena, problem, bytes_of(take_backward_scratch, problem)),
+      : shares(arena, task_count(problem), bytes_of(take_backward_scratch, problem)),
         gate_sums(arena, problem.sequences.count, problem.value_heads, problem.gate_dim()),
         dq(take_ungrouped(arena, problem)),
         dk(take_ungrouped(arena, problem)),
