@@ -153,6 +153,15 @@ HW_INLINE float largest(Vec x) {
   }
 }
 
+// Whether a comparison holds in some lane.
+HW_INLINE bool any(Ints mask) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_movemask_ps(__builtin_bit_cast(Vec, mask)) != 0;
+#else
+  return largest(mask ? splat(1.0F) : Vec{}) != 0.0F;
+#endif
+}
+
 // `size` is a multiple of kLanes.
 HW_INLINE float dot(const float* x, const float* y, int size) {
   Vec total{};

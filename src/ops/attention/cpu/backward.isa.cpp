@@ -76,6 +76,7 @@ void backward_block(const Problem& problem, const Backward& gradients, const Que
     const Matrix k = scorer.key_rows(problem.k, problem.key_dim, tile);
     add_product({tile.rows, channels, tile.keys}, d_scores, k, scratch.dq.from(first), upcoming);
 
+    scorer.prefetch(problem.k, problem.key_dim, block.tile_after(tile));
     turn.wait_for(tile);
     add_product({tile.keys, channels, tile.rows}, Transposed{d_scores}, scratch.q.from(first),
                 turn.dk.from(tile.first_key), upcoming);

@@ -6,6 +6,8 @@
 namespace headwater::attention::cpu {
 namespace {
 
+using headwater::cpu::kMaxLanes;
+
 constexpr int kHalfBlock = kDropoutBlock / 2;
 
 // The bits of a query and of the one eight after it, for the 16 keys from `key` on. Either row may be null.
@@ -24,7 +26,10 @@ void draw_pair(const DropoutBits& bits, int query, int key, std::uint16_t* const
 }  // namespace
 
 KeyTile QueryBlock::tile_at(int first_key) const {
-  const Interval some{first_key, std::min(first_key + kTileKeys, keys.end)};
+  // Along the diagonal, narrow tiles leave out more of the scores that the mask would discard.
+  const int unmasked = extent.keys_seen_by({first_query, first_query + 1}).end - first_key;
+  const int width = std::clamp(padded(unmasked), kMaxLanes, kTileKeys);
+  const Interval some{first_key, std::min(first_key + width, keys.end)};
   if (some.size() == 0) return {};
   const Interval seeing = extent.queries_seeing(some);
   const Interval own{std::max(seeing.begin - first_query, 0), std::min(seeing.end - first_query, queries)};

@@ -16,7 +16,7 @@ using headwater::cpu::padded;
 
 // Enough rows to pay for packing a tile's keys, and few enough for a task to stay in the second-level cache.
 inline constexpr int kBlockRows = 192;
-inline constexpr int kTileKeys = 64;
+inline constexpr int kTileKeys = 128;  // at most
 
 // Some keys, and those rows of a block that see any of them.
 struct KeyTile {

@@ -1,4 +1,5 @@
-// The forward pass of a block, by the online softmax. Each row keeps its largest score so far, m, and
+// The forward pass of a block, by the online softmax. Each row keeps m, a score close to its largest so far,
+// and
 //
 //   total = sum_j exp(s_j - m)        o = sum_j kept_j exp(s_j - m) v_j
 //
@@ -10,6 +11,9 @@
 namespace headwater::attention::cpu::HW_ISA {
 namespace {
 
+// How far a score may lie above m. With this much, few rows have to shrink after their first tile.
+constexpr float kSlack = 4.0F;
+
 HW_INLINE void scale_row(float* row, int cols, Vec factor) {
   for (int col = 0; col < cols; col += kLanes) store(row + col, factor * load(row + col));
 }
@@ -19,8 +23,8 @@ void raise_peaks(const KeyTile& tile, int values, const ForwardScratch& scratch)
     const float* const scores = scratch.scores[row];
     Vec peaks = load(scores);
     for (int col = kLanes; col < tile.cols(); col += kLanes) peaks = larger(peaks, load(scores + col));
-    const float peak = largest(peaks);
-    if (peak > scratch.peaks[row]) {
+    if (any(peaks - scratch.peaks[row] > kSlack)) {
+      const float peak = largest(peaks);
       const Vec shrink = exp(splat(scratch.peaks[row] - peak));
       scale_row(scratch.totals[row], kLanes, shrink);
       scale_row(scratch.o[row], values, shrink);
@@ -76,6 +80,7 @@ void forward_block(const Problem& problem, const Forward& results, const QueryBl
     exponentiate(tile, scratch);
     if (problem.dropout) drop(scorer, tile, scratch.scores);
     const Matrix v = scorer.key_rows(problem.v, problem.value_dim, tile);
+    scorer.prefetch(problem.k, problem.key_dim, block.tile_after(tile));
     add_product({tile.rows, values, tile.keys}, scratch.scores.from(tile.first_row), v,
                 scratch.o.from(tile.first_row), scorer.upcoming);
   }

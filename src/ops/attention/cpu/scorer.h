@@ -35,13 +35,16 @@ class Scorer {
     return extend(bits) >= problem_.dropout.threshold;
   }
 
-  Prefetcher upcoming;  // the next tile's keys and values
+  // Queues the tile's part of k or v for the next product to fetch. Any earlier, and it would leave the cache
+  // again before its use. score() does this for the tile's values.
+  void prefetch(const View& view, int dim, const KeyTile& tile);
+
+  Prefetcher upcoming;
 
  private:
   template <typename Body>
   void for_each_run(const View& view, int dim, const KeyTile& tile, Body body) const;
 
-  void prefetch(const KeyTile& tile);
   void apply_softcap(const KeyTile& tile, Matrix cap_slopes) const;
   void add_alibi(const KeyTile& tile) const;
   void apply_mask(const KeyTile& tile) const;

@@ -64,16 +64,14 @@ Matrix Scorer::key_columns(const View& view, int dim, const KeyTile& tile) const
   return scratch_.key_columns;
 }
 
-void Scorer::prefetch(const KeyTile& tile) {
-  const auto add = [&](const Slice& rows, int /*key*/) { upcoming.add(rows); };
+void Scorer::prefetch(const View& view, int dim, const KeyTile& tile) {
   upcoming.reset();
-  for_each_run(problem_.k, problem_.key_dim, tile, add);
-  for_each_run(problem_.v, problem_.value_dim, tile, add);
+  for_each_run(view, dim, tile, [&](const Slice& rows, int /*key*/) { upcoming.add(rows); });
 }
 
 void Scorer::score(const KeyTile& tile, Matrix cap_slopes) {
   const Matrix k = key_columns(problem_.k, problem_.key_dim, tile);
-  prefetch(block_.tile_after(tile));
+  prefetch(problem_.v, problem_.value_dim, tile);
 
   const bool capped = problem_.softcap > 0.0F;
   set_product({tile.rows, tile.cols(), problem_.key_dim},

@@ -21,7 +21,7 @@ struct ScoreScratch {
 struct ForwardScratch : ScoreScratch {
   Matrix o;
   Matrix totals;  // a vector for each row, whose lanes add up to the sum of its weights
-  float* peaks;   // each row's largest score
+  float* peaks;   // for each row, a score close to its largest
 };
 
 struct BackwardScratch : ScoreScratch {
