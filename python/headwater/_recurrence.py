@@ -110,9 +110,9 @@ class Recurrence:
             # Only the library knows how much it saves, and asking would pin a compiled graph's dynamic sizes.
             save = _dispatch.has_static_shapes((tensors[0], v, tensors[self._cu_seqlens]))
         o, *others, _ = self._forward_op[route](*call, output_final_state, runtime._kernels if save else None)
-        if not output_final_state:
-            others[: len(self._STATES)] = [None] * len(self._STATES)
-        return o, *others
+        if output_final_state:
+            return o, *others
+        return o, *(None for _ in self._STATES), *others[len(self._STATES) :]
 
     def _empty_outputs(self, call: Call, output_final_state: bool) -> tuple[Tensor | None, ...]:
         v = call[self._v]
