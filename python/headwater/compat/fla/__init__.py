@@ -13,6 +13,7 @@ from headwater.compat.fla._dplr import (
 )
 from headwater.compat.fla._gated_delta import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from headwater.compat.fla._kda import chunk_kda, fused_kda_gate, fused_recurrent_kda, kda_gate_chunk_cumsum
+from headwater.compat.fla._mesa import chunk_mesa_net, mesa_net_decoding_one_step
 
 chunk_gdn = chunk_gated_delta_rule
 fused_recurrent_gdn = fused_recurrent_gated_delta_rule
@@ -22,6 +23,7 @@ __all__ = [
     "chunk_gated_delta_rule",
     "chunk_gdn",
     "chunk_kda",
+    "chunk_mesa_net",
     "chunk_rwkv7",
     "fused_kda_gate",
     "fused_mul_recurrent_rwkv7",
@@ -31,4 +33,5 @@ __all__ = [
     "fused_recurrent_kda",
     "fused_recurrent_rwkv7",
     "kda_gate_chunk_cumsum",
+    "mesa_net_decoding_one_step",
 ]
