@@ -4,13 +4,13 @@ import argparse
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import ModuleType
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, softplus
 
 import headwater
 from headwater import reference, runtime
@@ -20,9 +20,11 @@ _KEY_HEADS, _PAGE_SIZE = 2, 16  # of attention
 
 # The largest relative L2 error of an output, and of a gradient.
 _LIMITS = {torch.float32: (2e-5, 1e-4), torch.bfloat16: (5e-3, 7e-3)}
+_SOLVER_LIMITS = _LIMITS | {torch.float32: (1e-4, 1e-3)}  # a solve stops at its tolerance
 
 Inputs = dict[str, Tensor]
 Op = Callable[..., Sequence[Tensor]]
+Limits = Mapping[torch.dtype, tuple[float, float]]
 
 
 def _kda(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
@@ -34,8 +36,11 @@ def _gated_delta(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
 
 
 def _fused(op: Op, x: Inputs, g: Tensor, dt_bias: Tensor) -> Sequence[Tensor]:
-    options = {"qk_l2norm": True, "gate": headwater.Gate(x["A_log"], dt_bias), "beta_activation": "sigmoid"}
-    return op(x["q"], x["k"], x["v"], g, x["beta"], initial_state=x["state"], **options)
+    return op(x["q"], x["k"], x["v"], g, x["beta"], initial_state=x["state"], **_fused_options(x, dt_bias))
+
+
+def _fused_options(x: Inputs, dt_bias: Tensor) -> dict[str, object]:
+    return {"qk_l2norm": True, "gate": headwater.Gate(x["A_log"], dt_bias), "beta_activation": "sigmoid"}
 
 
 def _dplr(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
@@ -47,6 +52,13 @@ def _rwkv7(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
     op: Op = library.rwkv7
     inputs = (x[name] for name in ("q", "w", "unit_k", "v", "kk", "rate"))
     return op(*inputs, initial_state=x["state"], low_rank="key_rate")
+
+
+def _mesa(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
+    inputs = (x[name] for name in ("q", "k", "v", "head_g", "beta", "lamb"))
+    options = _fused_options(x, x["head_dt_bias"])
+    o, state = library.mesa(*inputs, initial_state=(x["key_key"], x["state"]), **options)
+    return o, *state
 
 
 def _attention(library: ModuleType, x: Inputs) -> Sequence[Tensor]:
@@ -96,6 +108,7 @@ class Check:
     forward: Callable[[ModuleType, Inputs], Sequence[Tensor]]
     tokens: int = _TOKENS
     backward: bool = False
+    limits: Limits = field(default_factory=_LIMITS.copy)
 
     def run(self, library: ModuleType, inputs: Inputs) -> Sequence[Tensor]:
         """Returns the outputs, or the inputs' gradients."""
@@ -108,11 +121,13 @@ class Check:
         return [gradient for gradient in gradients if gradient is not None]
 
 
-def _three_ways(name: str, forward: Callable[[ModuleType, Inputs], Sequence[Tensor]]) -> Sequence[Check]:
+def _three_ways(
+    name: str, forward: Callable[[ModuleType, Inputs], Sequence[Tensor]], limits: Limits = _LIMITS
+) -> Sequence[Check]:
     return (
-        Check(f"{name} prefill", forward),
-        Check(f"{name} train", forward, backward=True),
-        Check(f"{name} decode", forward, tokens=1),
+        Check(f"{name} prefill", forward, limits=limits),
+        Check(f"{name} train", forward, backward=True, limits=limits),
+        Check(f"{name} decode", forward, tokens=1, limits=limits),
     )
 
 
@@ -121,6 +136,7 @@ _CHECKS = (
     *_three_ways("gated_delta", _gated_delta),
     *_three_ways("dplr", _dplr),
     *_three_ways("rwkv7", _rwkv7),
+    *_three_ways("mesa", _mesa, _SOLVER_LIMITS),
     Check("attention prefill", _attention),
     Check("attention train", _attention, backward=True),
     Check("attention decode", _paged_attention, tokens=1),
@@ -161,6 +177,12 @@ def _draw_attention_inputs(tokens: int, dtype: torch.dtype) -> Inputs:
     }
 
 
+def _draw_mesa_inputs() -> Inputs:
+    earlier_keys = normalize(torch.randn(1, _HEADS, _DIM, _DIM), dim=-1)
+    key_key = earlier_keys.mT @ earlier_keys
+    return {"key_key": (key_key + key_key.mT) / 2, "lamb": 0.25 + softplus(torch.randn(_HEADS, _DIM))}
+
+
 def _worst_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     errors = [(x.cpu().double() - y).norm() / y.norm() for x, y in zip(results, exact, strict=True)]
     return torch.stack(errors).max().item()  # unlike Python's max, this keeps a NaN
@@ -179,9 +201,11 @@ def _milliseconds(check: Check, inputs: Inputs) -> float:
 
 def _report(check: Check, dtype: torch.dtype, devices: Sequence[str]) -> int:
     """Prints a row for each device, and returns how many failed."""
-    inputs = _draw_inputs(check.tokens, dtype) | _draw_attention_inputs(check.tokens, dtype)
+    inputs = (
+        _draw_inputs(check.tokens, dtype) | _draw_attention_inputs(check.tokens, dtype) | _draw_mesa_inputs()
+    )
     exact = check.run(reference, {name: x.double() for name, x in inputs.items()})
-    limit = _LIMITS[dtype][check.backward]
+    limit = check.limits[dtype][check.backward]
     failures = 0
     for device in devices:
         moved = {name: x.to(device) for name, x in inputs.items()}

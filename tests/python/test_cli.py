@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import tvm_ffi
 from harness.paths import DEFAULT_PATHS
+from torch.utils._pytree import tree_map
 
 import headwater as hw
 from headwater import __main__ as cli
 
-MIXERS = ("kda", "gated_delta", "dplr", "rwkv7", "attention")
+MIXERS = ("kda", "gated_delta", "dplr", "rwkv7", "mesa", "attention")
 WAYS = ("prefill", "train", "decode")
 OTHERS = ("merge_attention", "merge_attention train", "kda_gate", "kda_gate train", "kda_gate_cumsum")
 OPS = (*(f"{op} {way}" for op in MIXERS for way in WAYS), *OTHERS)
@@ -54,7 +55,9 @@ def test_a_wrong_result_fails(factor, monkeypatch, capsys):
 @pytest.mark.parametrize("op", MIXERS)
 def test_each_mixer_is_checked_under_its_own_name(op, monkeypatch, capsys):
     right = getattr(hw, op)
-    monkeypatch.setattr(hw, op, lambda *args, **options: [1.01 * x for x in right(*args, **options)])
+    monkeypatch.setattr(
+        hw, op, lambda *args, **options: tree_map(lambda x: 1.01 * x, right(*args, **options))
+    )
     monkeypatch.setattr(cli, "_CHECKS", [check for check in cli._CHECKS if "decode" in check.name])
     assert cli.main(["--device", "cpu"]) == 1
     assert rows(capsys.readouterr().out, "FAILED") == {(f"{op} decode", "cpu")}

@@ -67,4 +67,4 @@ def mesa(
 
 
 def _step(state: Tensor, k: Tensor, decay: Tensor, values: Tensor, beta: Tensor) -> Tensor:
-    return decay * state + beta * (k @ values)
+    return decay * state + (beta * k) @ values
