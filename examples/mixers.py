@@ -6,28 +6,29 @@ anything with its signature.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, silu
+from torch.nn.functional import normalize, silu, softplus
 
 import headwater as hw
 
-Op = Callable[..., tuple[Tensor, Tensor | None]]
+Op = Callable[..., tuple[Tensor, Any]]  # the output, and the op's own kind of state
 
 TAPS = 4  # of the short convolution
 RANK = 16  # of RWKV-7's low-rank projections
+LEAST_LAMB = 0.25  # keeps MesaNet's systems well conditioned
 
 
 class Memory(NamedTuple):
     """All that a layer keeps of the text so far. Its size does not grow with the text."""
 
     recent: Tensor  # the last inputs of the convolution or the token shift
-    state: Tensor | None
+    state: Any  # a tensor, or MesaNet's pair; None before the first token
 
 
-def recall(x: Tensor, memory: Memory | None, count: int) -> tuple[Tensor, Tensor | None]:
+def recall(x: Tensor, memory: Memory | None, count: int) -> tuple[Tensor, Any]:
     """Return [batch, time, width] inputs behind the `count` that came before them, and the state."""
     recent, state = memory or (x.new_zeros(len(x), count, x.shape[-1]), None)
     return torch.cat([recent, x], dim=1), state
@@ -126,6 +127,33 @@ class GatedDelta(nn.Module):
             beta_activation="sigmoid",
         )
         return self.out(self.norm(o.float()).flatten(2) * silu(self.output_gate(x))), Memory(recent, state)
+
+
+class Mesa(nn.Module):
+    """MesaNet, less its output gate: each head reads out a ridge regression, and learns its regulariser."""
+
+    def __init__(self, width: int, heads: int, op: Op) -> None:
+        super().__init__()
+        self.heads, self.op = heads, op
+        self.inputs = Convolved(width, 3 * heads, width // heads)
+        self.decay_and_beta = nn.Linear(width, 2 * heads, bias=False)
+        self.raw_lamb = nn.Parameter(torch.zeros(heads, width // heads))
+        self.norm = nn.RMSNorm(width // heads, eps=1e-5)
+        self.out = nn.Linear(width, width, bias=False)
+        self.A_log, self.dt_bias = gate_parameters(heads, heads)
+
+    def forward(self, x: Tensor, memory: Memory | None) -> tuple[Tensor, Memory]:
+        qkv, (recent, state) = self.inputs(x, memory)
+        o, state = self.op(
+            *qkv.split(self.heads, dim=2),
+            *self.decay_and_beta(x).chunk(2, dim=-1),
+            LEAST_LAMB + softplus(self.raw_lamb),
+            initial_state=state,
+            qk_l2norm=True,
+            gate=hw.Gate(self.A_log, self.dt_bias),
+            beta_activation="sigmoid",
+        )
+        return self.out(self.norm(o.float()).flatten(2)), Memory(recent, state)
 
 
 def low_rank(width: int, activation: nn.Module) -> nn.Module:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import headwater as hw
 
 from .attention import Attention, Past
-from .mixers import Dplr, GatedDelta, Kda, Memory, Rwkv7
+from .mixers import Dplr, GatedDelta, Kda, Memory, Mesa, Rwkv7
 
 BYTES = 256
 
@@ -20,6 +20,7 @@ LAYERS: dict[str, Callable[..., nn.Module]] = {
     "gated_delta": GatedDelta,
     "dplr": Dplr,
     "rwkv7": Rwkv7,
+    "mesa": Mesa,
     "attention": Attention,
 }
 # The ops that a model's layers take in turn.

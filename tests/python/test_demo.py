@@ -18,7 +18,9 @@ pytestmark = pytest.mark.paths(*DEFAULT_PATHS)
 # The model computes in fp32 on the CPU, and in bf16 on a GPU.
 LIMITS = {"cpu": accuracy.FP32, "cuda": accuracy.ORDINARY}
 
-each_mixer = pytest.mark.parametrize("mixer", ["hybrid", "kda", "gated_delta", "dplr", "rwkv7", "attention"])
+each_mixer = pytest.mark.parametrize(
+    "mixer", ["hybrid", "kda", "gated_delta", "dplr", "rwkv7", "mesa", "attention"]
+)
 
 
 @pytest.fixture
