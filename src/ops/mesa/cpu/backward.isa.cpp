@@ -63,7 +63,7 @@ class ChunkGradients {
     transpose(s_.d_o, s_.d_o_t, kChunk, head_.values);
 
     chunk_.read_back(entering_.key_value, s_.d_o_t, s_.forward.solver.r);
-    chunk_.solve(entering_.key_key, s_.forward.solver);
+    chunk_.solve(entering_.key_key, s_.forward.solver, Goal::kError);
     transpose(y_t(), s_.y, head_.keys, kChunk);
   }
 

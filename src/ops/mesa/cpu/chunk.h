@@ -28,7 +28,7 @@ struct Chunk {
   Chunk(const Head& owner, const Span& span, const ForwardScratch& scratch);
 
   // Solves (A_i + diag(lamb)) x_i = b_i, with b in solver.r and x in solver.x.
-  Progress solve(Matrix a, const SolverScratch& solver) const;
+  Progress solve(Matrix a, const SolverScratch& solver, Goal goal) const;
 
   // o_i = C_i^T x_i, and b_i = C_i d_i.
   void read_out(Matrix c, Matrix x_t, Matrix o_t) const;

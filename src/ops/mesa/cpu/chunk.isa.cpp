@@ -62,9 +62,10 @@ Chunk::Chunk(const Head& owner, const Span& span, const ForwardScratch& scratch)
   for (int j = 0; j < kChunk; ++j) to_end[j] = between[j][kChunk - 1];
 }
 
-Progress Chunk::solve(Matrix a, const SolverScratch& solver) const {
+Progress Chunk::solve(Matrix a, const SolverScratch& solver, Goal goal) const {
   const float* lamb = head.lamb;
-  return ConjugateGradients(head.problem, solver, Packing::kOnePerLane).solve([&](Matrix p, Matrix z) {
+  ConjugateGradients method(head.problem, lamb, solver, Packing::kOnePerLane, goal);
+  return method.solve([&](Matrix p, Matrix z) {
     recall(*this, a, head.keys, head.keys, tokens.k, tokens.k, p,
            [=](int row, int col, Vec x) { store(z[row] + col, fma(lamb[row], load(p[row] + col), x)); });
   });

@@ -25,7 +25,7 @@ void answer_queries(const Chunk& chunk, const Forward& results, const ForwardScr
   head.read_queries(span, scratch.q, q_factors);
   scale(scratch.q, head.problem.scale, scratch.q, kChunk, head.keys);
   transpose(scratch.q, scratch.solver.r, kChunk, head.keys);
-  head.report(span, chunk.solve(scratch.states.key_key, scratch.solver), results);
+  head.report(span, chunk.solve(scratch.states.key_key, scratch.solver, Goal::kResidual), results);
   if (!results.o) return;
 
   chunk.read_out(scratch.states.key_value, scratch.solver.x, scratch.o_t);

@@ -19,6 +19,14 @@ enum class Packing : std::uint8_t {
   kSingle,  // one contiguous vector takes them all
 };
 
+// What the tolerance bounds.
+enum class Goal : std::uint8_t {
+  kResidual,  // |r| / |b|
+  // |r| / (min(lamb) |x|), and so the relative error of x. That error can be the condition number times
+  // |r| / |b| when b lies along the large eigenvalues, as the backward pass's does.
+  kError,
+};
+
 // How each system's solve went.
 struct Progress {
   std::int32_t steps[kChunk];
@@ -28,7 +36,8 @@ struct Progress {
 class ConjugateGradients {
  public:
   // Takes b from scratch.r, and leaves it there normalised.
-  ConjugateGradients(const Problem& problem, const SolverScratch& scratch, Packing packing);
+  ConjugateGradients(const Problem& problem, const float* lamb, const SolverScratch& scratch, Packing packing,
+                     Goal goal);
 
   // Starts from a guess instead of zero. The caller has put it in x, for the normalised b, and M x in z.
   void start_from_guess();
@@ -47,16 +56,18 @@ class ConjugateGradients {
  private:
   void normalise();
   void dots(Matrix a, Matrix b, float* to) const;
-  void record(int lane, float square);
+  void measure();
   bool any_running() const;
   void take_step();
   void restore_size() const;
 
   SolverScratch scratch_;
   Packing packing_;
+  Goal goal_;
   int rows_;
   int max_steps_;
   float tolerance_;
+  float least_lamb_;
 
   // A single system has the same values in every lane.
   float size_[kChunk];          // what b was divided by

@@ -19,6 +19,12 @@ HW_INLINE void for_each_vector(int rows, Body body) {
   }
 }
 
+float least(const float* values, int count) {
+  float found = values[0];
+  for (int i = 1; i < count; ++i) found = values[i] < found ? values[i] : found;
+  return found;
+}
+
 // The power of two at or below x, within the range where its inverse is a normal number too.
 Vec power_below(Vec x) { return from_bits(to_bits(at_most(at_least(x, 0x1p-126F), 0x1p126F)) & 0x7f800000U); }
 
@@ -29,17 +35,21 @@ HW_INLINE Vec add_multiple(Vec base, Vec factor, Vec x) {
 
 }  // namespace
 
-ConjugateGradients::ConjugateGradients(const Problem& problem, const SolverScratch& scratch, Packing packing)
+ConjugateGradients::ConjugateGradients(const Problem& problem, const float* lamb,
+                                       const SolverScratch& scratch, Packing packing, Goal goal)
     : scratch_(scratch),
       packing_(packing),
+      goal_(goal),
       rows_(padded(problem.key_dim) / (packing == Packing::kSingle ? kChunk : 1)),
       max_steps_(problem.max_steps),
-      tolerance_(problem.tolerance) {
+      tolerance_(problem.tolerance),
+      least_lamb_(least(lamb, problem.key_dim)) {
   normalise();
   clear(scratch_.x, rows_, kChunk);
   copy(scratch_.r, scratch_.p, rows_, kChunk);
   dots(scratch_.r, scratch_.r, first_square_);
-  for (int lane = 0; lane < kChunk; ++lane) record(lane, first_square_[lane]);
+  for (bool& running : running_) running = true;
+  measure();
 }
 
 void ConjugateGradients::start_from_guess() {
@@ -47,9 +57,7 @@ void ConjugateGradients::start_from_guess() {
   for_each_vector(
       rows_, [s](int row, int col) { store(s.r[row] + col, load(s.r[row] + col) - load(s.z[row] + col)); });
   copy(s.r, s.p, rows_, kChunk);
-  float squares[kChunk];
-  dots(s.r, s.r, squares);
-  for (int lane = 0; lane < kChunk; ++lane) record(lane, squares[lane]);
+  measure();
 }
 
 void ConjugateGradients::normalise() {
@@ -85,12 +93,22 @@ void ConjugateGradients::dots(Matrix a, Matrix b, float* to) const {
   }
 }
 
-// A NaN keeps running, so that take_step() passes it on.
-void ConjugateGradients::record(int lane, float square) {
-  const float residual = first_square_[lane] == 0.0F ? 0.0F : __builtin_sqrtf(square / first_square_[lane]);
-  square_[lane] = square;
-  progress_.residuals[lane] = residual;
-  running_[lane] = !(residual <= tolerance_);
+// Stops the systems that have reached the goal. A NaN keeps running, so that take_step() passes it on.
+void ConjugateGradients::measure() {
+  dots(scratch_.r, scratch_.r, square_);
+  float x_squares[kChunk] = {};
+  if (goal_ == Goal::kError) dots(scratch_.x, scratch_.x, x_squares);
+
+  for (int lane = 0; lane < kChunk; ++lane) {
+    if (!running_[lane]) continue;
+    const float residual =
+        square_[lane] == 0.0F ? 0.0F : __builtin_sqrtf(square_[lane] / first_square_[lane]);
+    const bool error_may_show =
+        goal_ == Goal::kError &&
+        __builtin_sqrtf(square_[lane]) > tolerance_ * least_lamb_ * __builtin_sqrtf(x_squares[lane]);
+    progress_.residuals[lane] = residual;
+    running_[lane] = !(residual <= tolerance_) || error_may_show;
+  }
 }
 
 bool ConjugateGradients::any_running() const {
@@ -113,7 +131,9 @@ void ConjugateGradients::take_step() {
     const bool sound = __builtin_isfinite(curvatures[lane]);
     if (!sound) size_[lane] = progress_.residuals[lane] = __builtin_nanf("");
     running_[lane] = sound && __builtin_isfinite(length);
-    if (running_[lane]) lengths[lane] = length;
+    if (!running_[lane]) continue;
+    lengths[lane] = length;
+    ++progress_.steps[lane];
   }
   for_each_vector(rows_, [&, s](int row, int col) {
     const Vec length = load(lengths + col);
@@ -121,15 +141,11 @@ void ConjugateGradients::take_step() {
     store(s.r[row] + col, add_multiple(load(s.r[row] + col), -length, load(s.z[row] + col)));
   });
 
-  float squares[kChunk];
-  dots(s.r, s.r, squares);
-  float kept[kChunk] = {};
-  for (int lane = 0; lane < kChunk; ++lane) {
-    if (!running_[lane]) continue;
-    kept[lane] = squares[lane] / square_[lane];
-    ++progress_.steps[lane];
-    record(lane, squares[lane]);
-  }
+  float before[kChunk];
+  __builtin_memcpy(before, square_, sizeof before);
+  measure();
+  float kept[kChunk];
+  for (int lane = 0; lane < kChunk; ++lane) kept[lane] = running_[lane] ? square_[lane] / before[lane] : 0.0F;
   for_each_vector(rows_, [&, s](int row, int col) {
     store(s.p[row] + col, fma(load(kept + col), load(s.p[row] + col), load(s.r[row] + col)));
   });

@@ -31,7 +31,7 @@ Progress solve(const Head& head, Matrix a, const SolverScratch& solver) {
   };
 
   const Problem& problem = head.problem;
-  ConjugateGradients method(problem, solver, Packing::kSingle);
+  ConjugateGradients method(problem, head.lamb, solver, Packing::kSingle, Goal::kResidual);
   if (!problem.sequences.packed() && problem.sequences.tokens == 1) {
     for (int i = 0; i < problem.key_dim; ++i) solver.x.data[i] = solver.r.data[i] / (a(i, i) + head.lamb[i]);
     multiply(solver.x, solver.z);
