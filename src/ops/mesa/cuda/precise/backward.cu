@@ -31,7 +31,9 @@ __global__ void __launch_bounds__(kThreads, kOccupancy)
                    const __grid_constant__ Scratch scratch) {
   const ChunkSolver& solver = scratch.solver;
   const Memory& memory = solver.memory;
-  for_each_segment(p, plan, [&](const Segment& segment) {
+  Schedule schedule;
+  while (const Segment* next = schedule.next(p, plan)) {
+    const Segment& segment = *next;
     solver.begin_segment(p, plan, segment, tape.checkpoints);
     for (int chunk = 0; chunk < segment.chunks(); ++chunk) {
       const auto keyed = [&](const View& view) { return segment.tokens(view, chunk, p.key_dim); };
@@ -48,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, kOccupancy)
 
       if (chunk + 1 < segment.chunks()) memory.advance();
     }
-  });
+  }
 }
 
 }  // namespace

@@ -164,7 +164,9 @@ __global__ void __launch_bounds__(kThreads, kOccupancy)
                            const __grid_constant__ Backward gradients, const __grid_constant__ Sums sums,
                            const __grid_constant__ Tape tape, const __grid_constant__ Scratch s) {
   __shared__ RowTerms terms;
-  for_each_segment(p, plan, [&](const Segment& segment) {
+  Schedule schedule;
+  while (const Segment* next = schedule.next(p, plan)) {
+    const Segment& segment = *next;
     s.d_states.load(p, plan, segment, tape.d_checkpoints, gradients.d_final);
     for (int chunk = segment.chunks() - 1; chunk >= 0; --chunk) {
       const auto keyed = [&](const View& view) { return segment.tokens(view, chunk, p.key_dim); };
@@ -186,7 +188,7 @@ __global__ void __launch_bounds__(kThreads, kOccupancy)
       rewind_chunk(s);
     }
     if (segment.index == 0 && gradients.d_initial.key_key) s.d_states.store(p, segment, gradients.d_initial);
-  });
+  }
 }
 
 }  // namespace

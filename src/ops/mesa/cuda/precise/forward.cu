@@ -35,7 +35,9 @@ __global__ void __launch_bounds__(kThreads, kOccupancy)
                   const __grid_constant__ Forward results, const __grid_constant__ Workspace workspace) {
   const ChunkSolver& solver = workspace.solver;
   const Memory& memory = solver.memory;
-  for_each_segment(p, plan, [&](const Segment& segment) {
+  Schedule schedule;
+  while (const Segment* next = schedule.next(p, plan)) {
+    const Segment& segment = *next;
     const bool writes_final = segment.is_last && results.final.key_key;
     solver.begin_segment(p, plan, segment, workspace.checkpoints);
     for (int chunk = 0; chunk < segment.chunks(); ++chunk) {
@@ -49,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, kOccupancy)
       if (writes_final || chunk + 1 < segment.chunks()) memory.advance();
     }
     if (writes_final) memory.states.store(p, segment, results.final);
-  });
+  }
 }
 
 }  // namespace

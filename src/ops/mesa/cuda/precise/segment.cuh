@@ -24,28 +24,38 @@ struct Segment {
   }
 };
 
-// The segment lies in shared memory, which spares every thread its registers. One head's segments go to
-// different blocks, since few heads may be chosen.
-template <typename Visit>
-HW_DEVICE void for_each_segment(const Problem& p, const Plan& plan, Visit visit) {
-  alignas(Segment) __shared__ unsigned char storage[sizeof(Segment)];
-  Segment& segment = *reinterpret_cast<Segment*>(storage);
-  for (std::int64_t item = blockIdx.x; item < plan.segments * p.heads; item += gridDim.x) {
-    const std::int64_t number = item % plan.segments;
-    const int head = static_cast<int>(item / plan.segments);
-    const Block block = p.sequences.tokens > 0 ? p.sequences.block(number, plan.segment) : Block{number, {}};
-    if (plan.skips(p, block.sequence, head)) continue;
+// Deals the segments out to the blocks. One head's go to different blocks, since few heads may be chosen.
+class Schedule {
+ public:
+  HW_DEVICE Schedule() : item_(blockIdx.x) {}
 
-    const std::int64_t index =
-        p.sequences.tokens > 0 ? number - p.sequences.first_block(block.sequence, plan.segment) : 0;
-    if (index != 0 && block.span.length == 0) continue;
-    const bool is_last = (index + 1) * plan.segment >= p.sequences.span(block.sequence).length;
-    __syncthreads();  // all are done with the previous segment
-    if (thread_id() == 0) segment = {block.sequence, head, index, block.span, is_last};
-    __syncthreads();
-    visit(segment);
+  // The block's next segment, or null. It lies in shared memory, which spares every thread the registers.
+  HW_DEVICE const Segment* next(const Problem& p, const Plan& plan) {
+    alignas(Segment) __shared__ unsigned char storage[sizeof(Segment)];
+    Segment* segment = reinterpret_cast<Segment*>(storage);
+    for (; item_ < plan.segments * p.heads; item_ += gridDim.x) {
+      const std::int64_t number = item_ % plan.segments;
+      const int head = static_cast<int>(item_ / plan.segments);
+      const bool has_tokens = p.sequences.tokens > 0;
+      const Block block = has_tokens ? p.sequences.block(number, plan.segment) : Block{number, {}};
+      if (plan.skips(p, block.sequence, head)) continue;
+
+      const std::int64_t index =
+          has_tokens ? number - p.sequences.first_block(block.sequence, plan.segment) : 0;
+      if (index != 0 && block.span.length == 0) continue;
+      const bool is_last = (index + 1) * plan.segment >= p.sequences.span(block.sequence).length;
+      __syncthreads();  // all are done with the previous segment
+      if (thread_id() == 0) *segment = {block.sequence, head, index, block.span, is_last};
+      __syncthreads();
+      item_ += gridDim.x;
+      return segment;
+    }
+    return nullptr;
   }
-}
+
+ private:
+  std::int64_t item_;
+};
 
 // Both states, or their gradients.
 struct StatePair {

@@ -66,7 +66,7 @@ struct ChunkSolver {
     return array;
   }
 
-  // The barriers of for_each_segment() and of load_chunk() lie on either side of the write to lamb.
+  // The barriers of Schedule::next() and of load_chunk() lie on either side of the write to lamb.
   HW_DEVICE void begin_segment(const Problem& p, const Plan& plan, const Segment& segment,
                                const States& checkpoints) const {
     static_assert(kThreads == kMaxHeadDim);
