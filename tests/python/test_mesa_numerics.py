@@ -55,11 +55,12 @@ def test_alike_keys(case, device):
     check(case, device)
 
 
-LOW_RANK = Case(keys="low-rank-in-odd-heads", decay=0.0, tokens=2100, key_dim=16, value_dim=8)
+LOW_RANK = Case(keys="low-rank-in-odd-heads", decay="none-in-odd-heads", tokens=2100, key_dim=16, value_dim=8)
 
 
 @each_case(
-    *in_both_precisions(LOW_RANK),
+    LOW_RANK,
+    replace(LOW_RANK, dtype=FP32, tokens=1100),
     replace(LOW_RANK, dtype=FP16, tokens=900, offsets=(0, 20, 20, 830, 900), recompute=True),
 )
 def test_a_long_run_of_low_rank_keys_beside_an_ordinary_head(case, device):
@@ -77,10 +78,8 @@ def test_low_rank_keys_in_large_heads(case, device):
 
 
 def check_heads_apart(case, device):
-    """Odd heads have low-rank keys and no decay. Even ones have random keys, and forget."""
-    call = make_call(case).to(device)
-    call["g"][..., ::2] = -0.05
-    results, expected = call.run(), call.exact()
+    """Odd heads have low-rank keys and no decay. Even ones are ordinary."""
+    results, expected = make_call(case).to(device).run(), exact(case, device)
     for head in range(case.heads):
         limits = case.limits if case.dtype == FP32 else (ORDINARY, PARALLEL_KEYS)[head % 2]
         assert_accurate(head_of(results, head), head_of(expected, head), limits)

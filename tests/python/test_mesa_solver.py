@@ -58,7 +58,9 @@ def test_steps_past_convergence_do_no_harm(case, device):
 
 @each_case(Case(BF16, batch=2, tokens=70, backward=False), STEP)
 def test_tolerance_zero_takes_all_30_steps(case, device):
-    assert (make_call(case).to(device).solved_by(max_steps=30, tolerance=0.0).report().steps == 30).all()
+    # With an ordinary lamb, a residual could underflow by then, which counts as exact.
+    call = make_call(case).to(device).map(lambda lamb: lamb / 16, ["lamb"])
+    assert (call.solved_by(max_steps=30, tolerance=0.0).report().steps == 30).all()
 
 
 @each_case(Case(final_state=False))

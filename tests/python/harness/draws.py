@@ -34,6 +34,8 @@ def log_decay(kind, shape):
             return logsigmoid(torch.randn(shape))
         case "gentle":  # as MesaNet's layer starts
             return logsigmoid(torch.randn(shape) + 3)
+        case "none-in-odd-heads":
+            return log_decay("gentle", shape).index_fill(2, torch.arange(heads)[1::2], 0.0)
         case "slow":
             return slow
         case "spikes":  # A difference of running sums loses the slow decay that follows a steep one.
