@@ -10,6 +10,10 @@ using namespace headwater::cpu::HW_ISA;
 
 constexpr int kVectors = kChunk / kLanes;
 
+// Below this, terms of a dot product are lost to underflow, and the method diverges if it goes on. As b is
+// normalised, a residual with such a square counts as exact.
+constexpr float kLeastDot = 0x1p-100F;
+
 // Calls body(row, col) for each vector.
 template <typename Body>
 HW_INLINE void for_each_vector(int rows, Body body) {
@@ -101,13 +105,13 @@ void ConjugateGradients::measure() {
 
   for (int lane = 0; lane < kChunk; ++lane) {
     if (!running_[lane]) continue;
-    const float residual =
-        square_[lane] == 0.0F ? 0.0F : __builtin_sqrtf(square_[lane] / first_square_[lane]);
+    const bool exact = square_[lane] < kLeastDot;
+    const float residual = exact ? 0.0F : __builtin_sqrtf(square_[lane] / first_square_[lane]);
     const bool error_may_show =
         goal_ == Goal::kError &&
         __builtin_sqrtf(square_[lane]) > tolerance_ * least_lamb_ * __builtin_sqrtf(x_squares[lane]);
     progress_.residuals[lane] = residual;
-    running_[lane] = !(residual <= tolerance_) || error_may_show;
+    running_[lane] = !exact && (!(residual <= tolerance_) || error_may_show);
   }
 }
 
@@ -125,14 +129,12 @@ void ConjugateGradients::take_step() {
   float lengths[kChunk] = {};
   for (int lane = 0; lane < kChunk; ++lane) {
     if (!running_[lane]) continue;
-    const float length = square_[lane] / curvatures[lane];
-    // A curvature that underflows ends a solve that is all but exact. One that is not finite comes from the
-    // inputs, and must show in the results.
+    // A curvature that is not finite comes from the inputs, and must show in the results.
     const bool sound = __builtin_isfinite(curvatures[lane]);
     if (!sound) size_[lane] = progress_.residuals[lane] = __builtin_nanf("");
-    running_[lane] = sound && __builtin_isfinite(length);
+    running_[lane] = sound && __builtin_fabsf(curvatures[lane]) >= kLeastDot;
     if (!running_[lane]) continue;
-    lengths[lane] = length;
+    lengths[lane] = square_[lane] / curvatures[lane];
     ++progress_.steps[lane];
   }
   for_each_vector(rows_, [&, s](int row, int col) {
