@@ -33,7 +33,7 @@ def in_fla_words(*inputs, initial_state, output_final_state, qk_l2norm, cu_seqle
     Case(BF16, offsets=(0, 15, 15, 83), offsets_dtype=torch.int64),
 )
 def test_results_and_gradients(case, device):
-    assert_accurate(make_call(case).to(device).run(in_fla_words), exact(case, device), case.limits)
+    assert_accurate(make_call(case).to(device).run(in_fla_words), exact(case), case.limits)
 
 
 def test_by_default_there_are_no_final_states(device):
@@ -41,14 +41,14 @@ def test_by_default_there_are_no_final_states(device):
     call = make_call(case).to(device)
     o, h_kk, h_kv = fla.chunk_mesa_net(*(call[name] for name in call.inputs))
     assert (h_kk, h_kv) == (None, None)
-    assert_accurate({"o": o}, exact(case, device), case.limits)
+    assert_accurate({"o": o}, exact(case), case.limits)
 
 
 def test_positional_order_and_the_iteration_count(device):
     case = Case(FP32, backward=False)
     call = make_call(case).to(device)
     o, *state = fla.chunk_mesa_net(*(call[name] for name in (*call.inputs, *INITIAL_STATES)), True, 2, False)
-    expected = exact(case, device) | {"o": conjugate_gradients(call, 2)[0]}
+    expected = exact(case) | {"o": conjugate_gradients(call, 2)[0]}
     assert_accurate({"o": o} | dict(zip(STATES, state, strict=True)), expected, case.limits)
 
 
@@ -60,6 +60,6 @@ def test_decoding_takes_lamb_before_beta_and_no_time_axis(case, steps, device):
     options = {} if steps is None else {"max_CG_iteration": steps}
     before = (call[name] for name in INITIAL_STATES)
     o, *state = fla.mesa_net_decoding_one_step(q, k, v, g, call["lamb"], beta, *before, **options)
-    expected = exact(case, device) | ({"o": conjugate_gradients(call, steps)[0]} if steps else {})
+    expected = exact(case) | ({"o": conjugate_gradients(call, steps)[0]} if steps else {})
     assert_accurate({"o": o[:, None]} | dict(zip(STATES, state, strict=True)), expected, case.limits)
     assert_same_bits(call.tensors, make_call(case).to(device).tensors)

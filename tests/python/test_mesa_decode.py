@@ -52,7 +52,7 @@ def in_pieces(call, cuts):
 )
 @each_case(Case(batch=2, layout="vk", backward=False, **FUSED), Case(FP32, backward=False))
 def test_a_sequence_may_be_cut_anywhere(case, cuts, device):
-    assert_accurate(in_pieces(make_call(case).to(device), cuts), exact(case, device), case.limits)
+    assert_accurate(in_pieces(make_call(case).to(device), cuts), exact(case), case.limits)
 
 
 @each_case(*in_both_precisions(Case(decay="slow")))
@@ -63,7 +63,7 @@ def test_gradients_flow_through_a_carried_state(case, device):
     torch.autograd.backward([results[name] for name in call.seeds], list(call.seeds.values()))
     results = {name: x.detach() for name, x in results.items()}
     gradients = {f"d{name}": call[name].grad for name in names}
-    assert_accurate(results | gradients, exact(case, device), case.limits)
+    assert_accurate(results | gradients, exact(case), case.limits)
 
 
 @pytest.mark.paths(*DEFAULT_PATHS)
@@ -75,4 +75,4 @@ def test_gradients_flow_through_a_carried_state(case, device):
 )
 def test_no_drift_over_thousands_of_steps(case, device):
     results = in_pieces(make_call(case).to(device), range(case.tokens + 1))
-    assert_accurate(results, exact(case, device), case.limits)
+    assert_accurate(results, exact(case), case.limits)

@@ -55,7 +55,7 @@ def test_a_second_backward_pass_finds_what_was_saved_unchanged(case, device):
 @pytest.mark.paths(*MESA_CUDA_PATHS)
 @each_case(PACKED, MIXED, STEP)
 def test_runs_on_the_current_stream_without_synchronising(case, device):
-    assert_accurate(run_on_a_late_stream(make_call(case).to(device)), exact(case, device), case.limits)
+    assert_accurate(run_on_a_late_stream(make_call(case).to(device)), exact(case), case.limits)
 
 
 def replay(graph, call, case):
@@ -72,7 +72,7 @@ def test_a_graph_replays_with_new_lengths_and_values(case, device):
     for offsets in [(0, 150, 150, 150, 150), (3, 4, 69, 133, 140)]:
         case = replace(case, offsets=offsets)
         replay(graph, call, case)
-        assert_accurate(results, exact(case, device), case.limits)
+        assert_accurate(results, exact(case), case.limits)
 
 
 @pytest.mark.paths("cuda-auto")
@@ -82,7 +82,7 @@ def test_a_graph_replays_with_keys_that_need_other_kernels(device):
     graph, results = capture(call)
     for case in (MIXED, ordinary):
         replay(graph, call, case)
-        assert_accurate(results, exact(case, device), case.limits)
+        assert_accurate(results, exact(case), case.limits)
 
 
 @pytest.mark.paths("cuda-auto")
@@ -99,7 +99,7 @@ def test_a_graph_replays_decoding_steps(device):
         for name in STATES:
             step[f"initial_{name}"].copy_(results[name])
         outputs.append(results["o"].clone())
-    assert_accurate(results | {"o": torch.cat(outputs, dim=1)}, exact(case, device), case.limits)
+    assert_accurate(results | {"o": torch.cat(outputs, dim=1)}, exact(case), case.limits)
 
 
 @pytest.mark.parametrize("changed", ["forward", "backward"])
@@ -112,7 +112,7 @@ def test_settings_may_change_between_the_passes(changed, device):
             return hw.mesa(*args, **options)
 
     with hw.runtime.override(**in_backward):
-        assert_accurate(make_call(PACKED).to(device).run(forward), exact(PACKED, device), PACKED.limits)
+        assert_accurate(make_call(PACKED).to(device).run(forward), exact(PACKED), PACKED.limits)
 
 
 def test_schemas_and_fake_results_match_the_real_ones(device):

@@ -72,7 +72,7 @@ def test_offsets_past_32_bits(case, device):
         views = {
             name: spread(call[name], storage, axis, slot * room) for slot, name in enumerate(call.per_token)
         }
-        assert_accurate(call.with_tensors(**views).run(), exact(case, device), case.limits)
+        assert_accurate(call.with_tensors(**views).run(), exact(case), case.limits)
 
 
 PERIOD = 31
@@ -98,7 +98,7 @@ def test_more_sequences_or_heads_than_a_grid_axis_holds(many, count, tokens, dev
     case = Case(tokens=tokens, key_dim=16, value_dim=4, backward=tokens > 1, **shape)
     few = make_call(case).to(device)
     call = few.with_tensors(**repeated(few.tensors, count, many))
-    expected = repeated(exact(case, device), count, many)
+    expected = repeated(exact(case), count, many)
     if case.backward and many != "heads":
         rest = few.map(lambda x: x[: count % PERIOD], few.batched).exact()
         expected["dlamb"] = count // PERIOD * expected["dlamb"] + rest["dlamb"]

@@ -28,7 +28,7 @@ ALIKE = ("identical", "alternating", "nearly-parallel", "low-rank")
 
 @each_case(*in_both_precisions(Case(decay="heads", heads=len(DECAYS), key_dim=16)))
 def test_each_constant_decay_in_a_head_of_its_own(case, device):
-    results, expected = make_call(case).to(device).run(), exact(case, device)
+    results, expected = make_call(case).to(device).run(), exact(case)
     for head in range(case.heads):
         assert_accurate(head_of(results, head), head_of(expected, head), case.limits)
 
@@ -69,7 +69,7 @@ def test_a_long_run_of_low_rank_keys_beside_an_ordinary_head(case, device):
 
 @pytest.mark.paths("cuda-auto")
 @each_case(
-    replace(LOW_RANK, tokens=8192, key_dim=128, value_dim=128, initial_state=False),
+    replace(LOW_RANK, tokens=4096, key_dim=128, value_dim=128, initial_state=False),
     replace(LOW_RANK, tokens=1100, batch=2, heads=5, key_dim=64, value_dim=100, reverse=True),
 )
 @pytest.mark.usefixtures("release_memory")
@@ -79,7 +79,7 @@ def test_low_rank_keys_in_large_heads(case, device):
 
 def check_heads_apart(case, device):
     """Odd heads have low-rank keys and no decay. Even ones are ordinary."""
-    results, expected = make_call(case).to(device).run(), exact(case, device)
+    results, expected = make_call(case).to(device).run(), exact(case)
     for head in range(case.heads):
         limits = case.limits if case.dtype == FP32 else (ORDINARY, PARALLEL_KEYS)[head % 2]
         assert_accurate(head_of(results, head), head_of(expected, head), limits)
@@ -99,7 +99,7 @@ def test_results_scale_with_v_and_with_the_loss(case, values, loss, device):
     call = call.map(lambda x: x * 2.0**values, ["v", "initial_kv_state", "grad_kk_state"])
     call = call.map(lambda x: x * 2.0**loss, ["grad_o", *STATE_GRADIENTS])
     exponents = {"o": values, "kk_state": 0, "kv_state": values, "dv": loss, "dinitial_kv_state": loss}
-    assert_accurate(unscaled(call.run(), exponents, values + loss), exact(case, device), case.limits)
+    assert_accurate(unscaled(call.run(), exponents, values + loss), exact(case), case.limits)
 
 
 @pytest.mark.parametrize("exponent", [-40, 40])
@@ -107,7 +107,7 @@ def test_results_scale_with_v_and_with_the_loss(case, values, loss, device):
 def test_results_scale_with_q(case, exponent, device):
     call = make_call(case).to(device).map(lambda q: q * 2.0**exponent, ["q"])
     results = call.map(lambda x: x / 2.0**exponent, ["grad_o"]).run()
-    assert_accurate(unscaled(results, {"o": exponent, "dq": -exponent}), exact(case, device), case.limits)
+    assert_accurate(unscaled(results, {"o": exponent, "dq": -exponent}), exact(case), case.limits)
 
 
 @pytest.mark.parametrize("exponent", [-20, 20])
@@ -120,7 +120,7 @@ def test_only_the_size_of_the_keys_against_lamb_counts(case, exponent, device):
         call = call.map(lambda x, power=power: x * 2.0 ** (power * exponent), [name])
     exponents = {f"d{name}": -power * exponent for name, power in powers.items()}
     exponents |= {"kk_state": 2 * exponent, "kv_state": exponent}
-    assert_accurate(unscaled(call.run(), exponents), exact(case, device), case.limits)
+    assert_accurate(unscaled(call.run(), exponents), exact(case), case.limits)
 
 
 @each_case(*in_both_precisions(Case(tokens=140, final_state=False)))

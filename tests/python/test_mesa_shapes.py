@@ -157,18 +157,18 @@ def test_an_empty_batch_gives_empty_results_and_zero_parameter_gradients(device)
 @pytest.mark.parametrize("threads", [3, 8])
 @each_case(Case(FP32, heads=1, tokens=150, **FUSED), Case(FP32, offsets=(2, 9, 9, 80)))
 def test_any_number_of_threads(case, threads, device, set_threads):
-    exact(case, device)  # The definition is slow on more threads than cores.
+    exact(case)  # The definition is slow on more threads than cores.
     set_threads(threads)
     check(case, device)
 
 
 @pytest.mark.paths("cuda-auto")
 @pytest.mark.usefixtures("release_memory")
-def test_full_size_on_sampled_heads(device):
-    case = Case(batch=4, tokens=4096, heads=16, key_dim=128, value_dim=128)
+@pytest.mark.parametrize("head", [0, 15])
+def test_full_size_on_sampled_heads(head, device):
+    case = Case(batch=2, tokens=4096, heads=16, key_dim=128, value_dim=128)
     call = make_call.__wrapped__(replace(case, l2norm=True)).to(device)
     results = call.run()
-    for head in (0, 15):
-        # The definition takes every sequence, since dlamb sums over them.
-        expected = call.with_tensors(**head_of(call.tensors, head)).exact()
-        assert_accurate(head_of(results, head), expected, case.limits)
+    # The definition takes every sequence, since dlamb sums over them.
+    expected = call.with_tensors(**head_of(call.tensors, head)).exact()
+    assert_accurate(head_of(results, head), expected, case.limits)

@@ -5,8 +5,9 @@
 // on shapes alone.
 //
 // A solve has no absolute epsilon, so it scales exactly with its right-hand side. Each row stops by itself:
-// at the tolerance, at the cap, or when a step is no longer finite. It starts from zero, except in a dense
-// call of one token, where the forward pass starts from q / diag(A + lamb).
+// at the tolerance, at the cap, or when a step is no longer finite. In a dense call of one token the forward
+// solve starts from q / diag(A + lamb); elsewhere it may start from zero. The backward solve goes on beyond
+// the tolerance, as far as its conditioning needs.
 #pragma once
 
 #include <cstddef>

@@ -34,10 +34,6 @@ class Call(calls.Call):
     def report(self):
         return hw.mesa(*(self[name] for name in self.inputs), **self.keywords(), output_report=True)[2]
 
-    def exact(self):
-        """A direct solve costs K^3 a token, so it stays on the call's device."""
-        return self.map(torch.Tensor.double).run(self.definition)
-
 
 @dataclass(frozen=True)
 class Case(cases.Case):
@@ -96,8 +92,8 @@ def make_call(case):
 
 
 @lru_cache(maxsize=8)
-def exact(case, device):
-    return make_call(case).to(device).exact()
+def exact(case):
+    return make_call(case).exact()
 
 
 def check(case, device, change=lambda call: call):
@@ -108,7 +104,7 @@ def check(case, device, change=lambda call: call):
     dtypes = {"o": case.dtype} | dict.fromkeys(STATES, FP32)
     dtypes |= {f"d{name}": x.dtype for name, x in call.tensors.items()}
     assert {name: x.dtype for name, x in results.items()} == {name: dtypes[name] for name in results}
-    accuracy.assert_accurate(results, exact(case, device), case.limits)
+    accuracy.assert_accurate(results, exact(case), case.limits)
     return results
 
 

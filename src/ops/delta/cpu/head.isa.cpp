@@ -1,32 +1,13 @@
 #include "ops/delta/cpu/head.h"
 
 #include "cpu/copy.h"
+#include "cpu/l2norm.h"
 #include "cpu/math.h"
 
 namespace headwater::delta::cpu::HW_ISA {
 namespace {
 
 // y = factor * x, with factor = 1 / sqrt(x.x + epsilon)
-void normalise(Matrix x, int rows, int cols, float* factors) {
-  for (int row = 0; row < rows; ++row) {
-    factors[row] = 1.0F / __builtin_sqrtf(dot(x[row], x[row], cols) + kL2NormEpsilon);
-  }
-  for (int row = 0; row < rows; ++row) {
-    const Vec factor = splat(factors[row]);
-    for (int col = 0; col < cols; col += kLanes) store(x[row] + col, factor * load(x[row] + col));
-  }
-}
-
-// dx = factor * (dy - (y.dy) y)
-void normalise_backward(Matrix y, Matrix gradient, int rows, int cols, const float* factors) {
-  for (int row = 0; row < rows; ++row) {
-    const float along = dot(y[row], gradient[row], cols);
-    for (int col = 0; col < cols; col += kLanes) {
-      store(gradient[row] + col, factors[row] * fma(-along, load(y[row] + col), load(gradient[row] + col)));
-    }
-  }
-}
-
 float beta_range(const Problem& problem) {
   return problem.beta_activation == BetaActivation::kDoubleSigmoid ? 2.0F : 1.0F;
 }

@@ -9,7 +9,6 @@
 
 namespace headwater::mesa::cuda::fast {
 
-inline constexpr int kStrips = kChunk / kFragmentSize;
 inline constexpr int kChunkThreads = kStrips * kWarpSize;
 
 // kCount fragments make the width to which both head sizes are padded.
@@ -59,13 +58,32 @@ template <int kCount>
 struct Solved {
   ChunkRows<kCount> rows;
   ColumnVector<kChunk> notes;
-  alignas(16) int doubtful[kStrips];
 };
 
 template <typename Record>
 HW_DEVICE Record& record(void* array, const Problem& problem, std::int64_t block, int head) {
   return static_cast<Record*>(array)[block * problem.heads + head];
 }
+
+template <typename Record>
+HW_DEVICE Record& own_record(void* array) {
+  return static_cast<Record*>(array)[blockIdx.x];
+}
+
+// The chunk and head of a block that takes one of each. It stays in shared memory, to spare registers.
+struct Place {
+  Block block;
+  int head;
+
+  // By the whole block. Returns whether there are any tokens.
+  HW_DEVICE bool find(const Problem& problem) {
+    if (threadIdx.x == 0)
+      *this = {problem.sequences.block(blockIdx.x / problem.heads, kChunk),
+               static_cast<int>(blockIdx.x % problem.heads)};
+    __syncthreads();
+    return block.span.length > 0;
+  }
+};
 
 // By a whole block. It is there after wait_for_copies() and a barrier.
 template <typename Record>
@@ -74,6 +92,14 @@ HW_DEVICE void fetch_record(Record& to, const Record& from) {
 #pragma unroll 4
   for (int i = static_cast<int>(thread_id()); i < kPieces; i += kChunkThreads)
     copy_async(reinterpret_cast<uint4*>(&to) + i, reinterpret_cast<const uint4*>(&from) + i, true);
+}
+
+// By a whole block, into L2.
+template <typename Record>
+HW_DEVICE void prefetch_record(const Record& record) {
+  constexpr int kLine = 128;
+  for (unsigned offset = thread_id() * kLine; offset < sizeof record; offset += kChunkThreads * kLine)
+    prefetch_line(reinterpret_cast<const std::byte*>(&record) + offset);
 }
 
 // The piece that this lane moves of its row `slot`, in the 32 columns from fragment n on.
@@ -138,6 +164,7 @@ HW_DEVICE void write_rows(const TokenView& tensor, const Span& tokens, int head,
   };
 #pragma unroll
   for (int n = 0; n < kCount; n += 2) {
+    __syncwarp();  // keeps the pieces' addresses from all being made at once
     const Left a = round(n), b = round(n + 1);
 #pragma unroll
     for (int slot = 0; slot < 2; ++slot) {

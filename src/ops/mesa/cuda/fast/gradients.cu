@@ -20,19 +20,19 @@ template <int kCount>
 struct Shared {
   Checkpoint<kCount> d_state;  // dC, and then dA
   ChunkRows<kCount> x, y, d_o;
-  Blocks<kStrips, kCount> v;  // parked
+  uint4 parked[kStrips][kCount][kWarpSize];  // v, and then k, for want of registers
+  Place place;
   SharedTimeline timeline;
   float arriving[kStrips][kChunk];  // M, summed over a warp's j
   ColumnVector<kChunk> departing;   // M, summed over i
-  ColumnVector<kChunk> leaving;     // beta c
+  ColumnVector<kChunk> dbeta;       // the pairs' share, and then beta c
   float passing[kStrips];           // <A, dA> + <C, dC>
 };
 
 template <int kCount>
 class ChunkGradients {
  public:
-  HW_DEVICE ChunkGradients(const Params& params, const Span& tokens)
-      : params_(params), problem_(params.problem), tokens_(tokens) {}
+  HW_DEVICE explicit ChunkGradients(const Params& params) : params_(params), problem_(params.problem) {}
 
   HW_DEVICE void run() {
     load();
@@ -43,13 +43,14 @@ class ChunkGradients {
     const auto& d_state = shared_.d_state;
 
     Fragment dv[kCount];
-    add_products(dv, k_, beta * w * d_state.unit, d_state.matrix.down_columns());
     add_products(dv, pairs.for_d_o, beta, shared_.d_o.matrix.down_columns());
+    add_products(dv, k_, beta * w * d_state.unit, d_state.matrix.down_columns());
     write_rows(params_.dv, tokens_, head_, strip_, dv);
 
     Fragment dk[kCount];
-    add_products(dk, values(), w * d_state.unit, d_state.matrix.along_rows());
-    const PerRow through_values = k_.dot(dk);
+    add_products(dk, unpark(value_unit_), w * d_state.unit, d_state.matrix.along_rows());
+    park(k_);
+    const PerRow through_values = keys().dot(dk);
     float passing = overlap(params_.forward.key_value);
     __syncthreads();  // dC is used up
     fetch_record(shared_.d_state, own_record<Checkpoint<kCount>>(params_.backward.key_key));
@@ -57,30 +58,24 @@ class ChunkGradients {
     __syncthreads();
 
     passing += overlap(params_.forward.key_key);
-    add_products(dk, k_, w * d_state.unit, d_state.matrix.along_rows());
-    add_products(dk, k_, w * d_state.unit, d_state.matrix.down_columns());
-    const PerRow through_both = k_.dot(dk);  // which counts dA twice
+    add_products(dk, keys(), w * d_state.unit, d_state.matrix.along_rows());
+    add_products(dk, keys(), w * d_state.unit, d_state.matrix.down_columns());
+    const PerRow through_both = keys().dot(dk);  // which counts dA twice
     const PerRow c = per_row([&](int r) { return 0.5F * (through_values.x[r] + through_both.x[r]); });
     add_products(dk, pairs.for_x, {{1.0F, 1.0F}}, shared_.x.matrix.down_columns());
     add_products(dk, pairs.for_y, {{-1.0F, -1.0F}}, shared_.y.matrix.down_columns());
 #pragma unroll
     for (int n = 0; n < kCount; ++n) dk[n] = dk[n] * beta;
-    if (problem_.qk_l2norm) k_.pull_back(dk, norm_factor_);
+    if (problem_.qk_l2norm) keys().pull_back(dk, norm_factor_);
     write_rows(params_.dk, tokens_, head_, strip_, dk);
-    write_scalars(per_row([&](int r) { return pairs.dbeta.x[r] + c.x[r]; }), beta * c, passing);
+    write_scalars(c, passing);
   }
 
  private:
   // J and F, with the units of the rows that they weigh.
   struct Pairs {
     Rows<kStrips> for_d_o, for_y, for_x;
-    PerRow dbeta;
   };
-
-  template <typename Record>
-  HW_DEVICE Record& own_record(void* array) const {
-    return static_cast<Record*>(array)[blockIdx.x];
-  }
 
   HW_DEVICE float log2_gamma() const { return shared_.timeline.log2_decay.at(kChunk - 1); }
 
@@ -93,8 +88,7 @@ class ChunkGradients {
     if (strip_ == 0) shared_.timeline.fill(problem_, tokens_, head_);
     shared_.d_o.put(strip_, d_o.convert(problem_.q.dtype));
     const Rows<kCount> values = v.convert(problem_.q.dtype);
-#pragma unroll
-    for (int n = 0; n < kCount; ++n) shared_.v.park(strip_, n, values.x[n]);
+    park(values);
     value_unit_ = values.unit;
     k_ = k.convert(problem_.q.dtype);
     if (problem_.qk_l2norm) norm_factor_ = k_.normalise();
@@ -102,14 +96,25 @@ class ChunkGradients {
     __syncthreads();
   }
 
-  HW_DEVICE Rows<kCount> values() const {
+  HW_DEVICE void park(const Rows<kCount>& rows) const {
+#pragma unroll
+    for (int n = 0; n < kCount; ++n)
+      shared_.parked[strip_][n][lane_id()] = {rows.x[n].x[0], rows.x[n].x[1], rows.x[n].x[2], rows.x[n].x[3]};
+  }
+
+  HW_DEVICE Rows<kCount> unpark(const PerRow& unit) const {
     Rows<kCount> rows;
     __syncwarp();  // or the compiler never lets go of them
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) rows.x[n] = shared_.v.parked(strip_, n);
-    rows.unit = value_unit_;
+    for (int n = 0; n < kCount; ++n) {
+      const uint4 words = shared_.parked[strip_][n][lane_id()];
+      rows.x[n] = {{{words.x, words.y, words.z, words.w}}};
+    }
+    rows.unit = unit;
     return rows;
   }
+
+  HW_DEVICE Rows<kCount> keys() const { return unpark(k_.unit); }
 
   // own . theirs, for every token of the chunk.
   static HW_DEVICE void dot_all(Fragment (&dots)[kStrips], const Rows<kCount>& own,
@@ -124,13 +129,22 @@ class ChunkGradients {
     Fragment scaled[kStrips];
 #pragma unroll
     for (int n = 0; n < kStrips; ++n) scaled[n] = weights[n] * rows.units.load(n * kFragmentSize);
-    return Rows<kStrips>(scaled);
+    Rows<kStrips> rounded(scaled);
+#pragma unroll
+    for (int i = 0; i < 4 * kStrips;
+         ++i) {  // or the compiler rounds them only at their use, and keeps them wide
+      std::uint32_t& pair = rounded.x[i / 4].x[i % 4];
+      pair = opaque(static_cast<int>(pair));
+    }
+    return rounded;
   }
 
   HW_DEVICE Pairs weigh_pairs() const {
     Fragment j[kStrips], f[kStrips], m[kStrips];
-    dot_all(f, values(), shared_.d_o);
+    dot_all(f, unpark(value_unit_), shared_.d_o);
     dot_all(m, k_, shared_.y);
+#pragma unroll
+    for (int n = 0; n < kStrips; ++n) f[n] = generate([&](int i) { return opaque(f[n][i] - m[n][i]); });
     dot_all(j, k_, shared_.x);
     const PerRow own = get_values(shared_.timeline.log2_decay, strip_);
     const int behind = strip_ * kFragmentSize + Fragment::row(0) - Fragment::column(0);
@@ -139,14 +153,15 @@ class ChunkGradients {
     };
 #pragma unroll
     for (int n = 0; n < kStrips; ++n) {
+      __syncwarp();
       const PerColumn theirs = shared_.timeline.log2_decay.load(n * kFragmentSize);
       const Fragment decay =
           generate([&](int i) { return distance(n, i) >= 0 ? exp2_fast(theirs[i] - own[i]) : 0.0F; });
-      f[n] = generate([&](int i) { return decay[i] * (f[n][i] - m[n][i]); });
+      f[n] = f[n] * decay;
       m[n] = j[n] * f[n];
       j[n] = j[n] * decay;
     }
-    const PerRow dbeta = row_sums<kStrips>([&](int n, int i) { return m[n][i]; });
+    put_values(shared_.dbeta, strip_, row_sums<kStrips>([&](int n, int i) { return m[n][i]; }));
 
     const PerRow beta = get_values(shared_.timeline.beta, strip_);
 #pragma unroll
@@ -160,7 +175,7 @@ class ChunkGradients {
       }
     }
     put_values(shared_.departing, strip_, row_sums<kStrips>([&](int n, int i) { return m[n][i]; }));
-    return {to_weigh(j, shared_.d_o), to_weigh(j, shared_.y), to_weigh(f, shared_.x), dbeta};
+    return {to_weigh(j, shared_.d_o), to_weigh(j, shared_.y), to_weigh(f, shared_.x)};
   }
 
   // This thread's share of the inner product of an entering state with the gradient in shared memory.
@@ -178,16 +193,18 @@ class ChunkGradients {
     return sum * state.unit * shared_.d_state.unit;
   }
 
-  HW_DEVICE void write_scalars(const PerRow& dbeta, const PerRow& leaving, float passing) const {
+  HW_DEVICE void write_scalars(const PerRow& c, float passing) const {
     const auto index = [&](int token) {
       return (tokens_.batch * problem_.sequences.tokens + tokens_.begin + token) * problem_.heads + head_;
     };
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int token = strip_ * kFragmentSize + Fragment::row(2 * r);
-      if (lane_id() % 4 == 0 && token < tokens_.length) params_.sums.d_beta[index(token)] = dbeta.x[r];
+      if (lane_id() % 4 == 0 && token < tokens_.length)
+        params_.sums.d_beta[index(token)] = shared_.dbeta.at(token) + c.x[r];
     }
-    put_values(shared_.leaving, strip_, leaving);
+    __syncwarp();
+    put_values(shared_.dbeta, strip_, get_values(shared_.timeline.beta, strip_) * c);
     passing = sum_lanes(passing);
     if (lane_id() == 0) shared_.passing[strip_] = passing;
     __syncthreads();
@@ -210,7 +227,7 @@ class ChunkGradients {
     };
     const int t = 2 * lane_id();
     const float ends[] = {ending(t), ending(t + 1)};
-    const float leaves[] = {shared_.leaving.at(t), shared_.leaving.at(t + 1)};
+    const float leaves[] = {shared_.dbeta.at(t), shared_.dbeta.at(t + 1)};
     const float common = before(leaves[0] + leaves[1]) + after(ends[0] + ends[1]) + ends[1] +
                          exp2_fast(log2_gamma()) * sum_lanes<kStrips>(shared_.passing[lane_id() % kStrips]);
     if (t < tokens_.length) params_.sums.d_log_decay[index(t)] = common + ends[0];
@@ -219,9 +236,9 @@ class ChunkGradients {
 
   const Params& params_;
   const Problem& problem_;
-  const Span& tokens_;
   Shared<kCount>& shared_ = shared_memory<Shared<kCount>>();
-  const int head_ = static_cast<int>(blockIdx.x % problem_.heads);
+  const Span& tokens_ = shared_.place.block.span;
+  const int& head_ = shared_.place.head;
   const int strip_ = warp_id();
   Rows<kCount> k_;
   PerRow value_unit_, norm_factor_;
@@ -229,12 +246,10 @@ class ChunkGradients {
 
 template <int kCount>
 __global__ void __launch_bounds__(kChunkThreads, 2) gradient_kernel(const __grid_constant__ Params params) {
-  const Problem& problem = params.problem;
-  const Block block = problem.sequences.block(blockIdx.x / problem.heads, kChunk);
-  if (block.span.length == 0 ||
-      params.doubtful[block.sequence * problem.heads + blockIdx.x % problem.heads] != 0)
-    return;
-  ChunkGradients<kCount>(params, block.span).run();
+  Place& place = shared_memory<Shared<kCount>>().place;
+  if (!place.find(params.problem)) return;
+  if (params.doubtful[place.block.sequence * params.problem.heads + place.head] == 0)
+    ChunkGradients<kCount>(params).run();
 }
 
 template <int kCount>

@@ -11,20 +11,22 @@ using headwater::cuda::stream_of;
 
 constexpr int kNarrowest = 16;
 constexpr int kWidest = 128;
+// The backward right-hand side leans towards the strong directions, and what is left of it does not.
+constexpr float kBackwardTolerance = 0.25F;
 
-Records take_records(Arena& arena, const Problem& problem, bool with_solved) {
+enum class Solutions : std::uint8_t { kDropped, kKept };
+
+// The solutions may lie apart, in what the forward pass saves. The states are quick to make again, and five
+// times the size.
+Records take_records(const Problem& problem, Arena& states, Arena& solutions, Solutions kept) {
   const RecordBytes bytes = record_bytes(problem);
-  const auto take = [&](std::size_t size) {
-    return arena.take<std::byte>(problem.sequences.block_capacity(kChunk) * problem.heads *
-                                 static_cast<std::int64_t>(size));
+  const std::int64_t count = problem.sequences.block_capacity(kChunk) * problem.heads;
+  const auto take = [&](Arena& arena, std::size_t size) {
+    return arena.take<std::byte>(count * static_cast<std::int64_t>(size));
   };
-  return {take(bytes.checkpoint), take(bytes.checkpoint), with_solved ? take(bytes.solved) : nullptr};
-}
-
-std::size_t records_bytes(const Problem& problem, bool with_solved) {
-  Arena arena;
-  take_records(arena, problem, with_solved);
-  return arena.used();
+  return {take(states, bytes.checkpoint), take(states, bytes.checkpoint),
+          kept == Solutions::kKept ? take(solutions, bytes.solved) : nullptr,
+          solutions.take<Estimate>(count * kStrips)};
 }
 
 Params params_of(const Problem& problem, int* doubtful) {
@@ -42,20 +44,32 @@ bool supports(const Problem& problem) {
          problem.value_dim <= kWidest;
 }
 
-std::size_t saved_bytes(const Problem& problem) { return records_bytes(problem, true); }
+std::size_t saved_bytes(const Problem& problem) {
+  Arena states, saved;
+  take_records(problem, states, saved, Solutions::kKept);
+  return saved.used();
+}
 
-std::size_t forward_workspace_bytes(const Problem& problem) { return records_bytes(problem, false); }
+std::size_t forward_workspace_bytes(const Problem& problem) {
+  Arena arena;
+  take_records(problem, arena, arena, Solutions::kDropped);
+  return arena.used();
+}
 
 std::size_t backward_workspace_bytes(const Problem& problem, bool has_saved) {
-  return (has_saved ? 1 : 2) * records_bytes(problem, true);
+  Arena arena, saved;
+  take_records(problem, arena, arena, Solutions::kKept);
+  take_records(problem, arena, has_saved ? saved : arena, Solutions::kKept);
+  return arena.used();
 }
 
 void forward(const Problem& problem, const Forward& results, int* doubtful, const States& copy_of_initial,
              const Execution& execution) {
   const bool saves = results.saved != nullptr;
-  Arena arena(saves ? results.saved : execution.workspace.data);
+  Arena arena(execution.workspace.data), saved(results.saved);
   Params params = params_of(problem, doubtful);
-  params.forward = take_records(arena, problem, saves);
+  params.forward =
+      take_records(problem, arena, saves ? saved : arena, saves ? Solutions::kKept : Solutions::kDropped);
   params.o = {results.o, problem.value_dim};
   params.final = results.final;
   params.copy_of_initial = copy_of_initial;
@@ -63,6 +77,7 @@ void forward(const Problem& problem, const Forward& results, int* doubtful, cons
   params.residuals = results.residuals;
   launch_states(params, false, stream_of(execution));
   launch_solves(params, false, stream_of(execution));
+  launch_verdicts(params, false, stream_of(execution));
 }
 
 void backward(const Problem& problem, const Backward& gradients, const Sums& sums, int* doubtful,
@@ -71,16 +86,10 @@ void backward(const Problem& problem, const Backward& gradients, const Sums& sum
   Arena arena(execution.workspace.data);
   Arena saved(const_cast<void*>(gradients.saved));
   Params params = params_of(problem, doubtful);
-  params.backward = take_records(arena, problem, true);
-  params.forward = take_records(gradients.saved != nullptr ? saved : arena, problem, true);
-  if (gradients.saved == nullptr) {
-    launch_states(params, false, stream);
-    launch_solves(params, false, stream);
-  } else {
-    headwater::cuda::check(
-        cudaMemsetAsync(doubtful, 0, problem.sequences.count * problem.heads * sizeof *doubtful, stream),
-        "zeroing marks");
-  }
+  params.backward = take_records(problem, arena, arena, Solutions::kKept);
+  params.forward = take_records(problem, arena, gradients.saved != nullptr ? saved : arena, Solutions::kKept);
+  launch_states(params, false, stream);
+  if (gradients.saved == nullptr) launch_solves(params, false, stream);
 
   params.d_o = {gradients.d_o, problem.value_dim};
   params.dq = {gradients.dq, problem.key_dim};
@@ -89,7 +98,9 @@ void backward(const Problem& problem, const Backward& gradients, const Sums& sum
   params.d_final = gradients.d_final;
   params.d_initial = gradients.d_initial;
   params.sums = sums;
+  params.problem.tolerance *= kBackwardTolerance;
   launch_solves(params, true, stream);
+  launch_verdicts(params, true, stream);
   launch_states(params, true, stream);
   launch_gradients(params, stream);
 }

@@ -37,6 +37,9 @@ HW_DEVICE PerRow row_sums(Term term) {
   return per_row([&](int r) { return sum_lanes<4>(sums.x[2 * r] + sums.x[2 * r + 1]); });
 }
 
+// To about 22 bits, without sqrtf()'s slow path.
+HW_DEVICE float root(float x) { return x == 0.0F ? 0.0F : x * rsqrtf(x); }
+
 // The power of two at or below x, but not so small or large that its reciprocal is no normal number.
 HW_DEVICE float power_below(float x) {
   return __int_as_float(min(max(__float_as_int(x) & 0x7f800000, 2 << 23), 252 << 23));
@@ -83,7 +86,7 @@ struct Rows {
 
   HW_DEVICE PerRow lengths() const {
     const PerRow sums = squares();
-    return unit * per_row([&](int r) { return sqrtf(sums.x[r]); });
+    return unit * per_row([&](int r) { return root(sums.x[r]); });
   }
 
   HW_DEVICE PerRow dot(const Fragment (&values)[kCount]) const {
@@ -111,7 +114,7 @@ struct Rows {
 HW_DEVICE float warp_norm(const PerRow& a) {
   const float unit = power_below(max_lanes(fmaxf(fabsf(a.x[0]), fabsf(a.x[1]))));
   const PerRow scaled = a * reciprocal(unit);
-  return unit * sqrtf(sum_lanes<8>(scaled.x[0] * scaled.x[0] + scaled.x[1] * scaled.x[1], 4));
+  return unit * root(sum_lanes<8>(scaled.x[0] * scaled.x[0] + scaled.x[1] * scaled.x[1], 4));
 }
 
 // A matrix of 16 x 16 blocks, each stored as ldmatrix reads it. It has the same form in global memory, where
@@ -128,16 +131,6 @@ struct Blocks {
   HW_DEVICE Left get(int row, int column) const {
     const std::uint32_t* const own = const_cast<Blocks*>(this)->words(row, column);
     return {{{own[0], own[kWarpSize], own[2 * kWarpSize], own[3 * kWarpSize]}}};
-  }
-
-  // These keep a block out of registers for a while, in an order that serves nothing else.
-  HW_DEVICE void park(int row, int column, const Left& block) {
-    data[row][column][threadIdx.x % kWarpSize] = {block.x[0], block.x[1], block.x[2], block.x[3]};
-  }
-
-  HW_DEVICE Left parked(int row, int column) const {
-    const uint4 words = data[row][column][threadIdx.x % kWarpSize];
-    return {{{words.x, words.y, words.z, words.w}}};
   }
 
   // These give b(n, d), for a product that sums over d. They are for shared memory.
@@ -173,7 +166,6 @@ HW_DEVICE void add_products(Fragment (&sums)[kCount], const Rows<kDepth>& a, con
   const PerRow whole = factor * a.unit;
 #pragma unroll
   for (int first = 0; first < kCount; first += 2) {
-    __syncwarp();  // or all the loads start at once
     Fragment terms[2];
     multiply_all(terms, a.x, [&](int n, int d) { return b(first + n, d); });
 #pragma unroll

@@ -4,8 +4,7 @@
 //   backward:  y (A_i + lamb) = d_o C_i^T,    dq = scale y,    dlamb = -sum x y
 //
 // Where a few directions hold nearly all of the keys, x is large in the others, and fp16's rounding of it and
-// of the states can swamp o. Each warp estimates that error, and marks its head as doubtful if it is too
-// large.
+// of the states can swamp o. Each warp leaves an estimate of that error for verdicts.cu.
 #include "cuda/launch.h"
 #include "ops/mesa/cuda/fast/system.cuh"
 
@@ -17,87 +16,90 @@ constexpr float kMostOutputChange = 1e-3F;
 // The most that the condition number may be, as the solve meets it.
 constexpr float kMostCondition = 128.0F;
 // The most by which noise in the backward right-hand side may gain more than its signal.
-constexpr float kMostNoiseGain = 12.0F;
+constexpr float kMostNoiseGain = 8.0F;
 
 template <int kCount>
 class ChunkSolver {
  public:
-  HW_DEVICE ChunkSolver(const Params& params, const Block& block)
-      : params_(params), problem_(params.problem), block_(block) {}
+  HW_DEVICE explicit ChunkSolver(const Params& params) : params_(params), problem_(params.problem) {}
 
   HW_DEVICE void forward() {
     Rows<kCount> q = begin(params_.q);
-    prefetch<kFragmentSize>(window(params_.v, block_.span, head_).from_row(strip_ * kFragmentSize));
     if (problem_.qk_l2norm) q.normalise();
     const PerRow length = q.lengths() * problem_.scale;
+    prefetch_record(checkpoint_of_values());
     const Solve<kCount> solve(system_, problem_, q, strip_);
     report(solve);
 
-    Rows<kCount> x(solve.x);
-    Fragment lost[kCount];
-#pragma unroll
-    for (int n = 0; n < kCount; ++n)
-      lost[n] = generate([&](int i) { return fmaf(-x.unit[i], x.at(n, i), solve.x[n][i]); });
-    Rows<kCount> remainder(lost);
+    Rows<kCount> x = round(solve);
+    Rows<kCount> remainder(x.unit * kLastPlace, [&](int n) {
+      const Fragment exact = solve.x(n);
+      return generate([&](int i) { return fmaf(-x.unit[i], x.at(n, i), exact[i]); });
+    });
+    __syncthreads();  // the solutions are used up
+    fetch_record(system_.key_value, checkpoint_of_values());
+
     const PerRow gain = x.lengths();
     const PerRow condition = gain * solve.stiffness;
     x.unit = x.unit * length;
     remainder.unit = remainder.unit * length;
     if (params_.forward.solved) keep(params_.forward, x, gain);
+    wait_for_copies();
+    __syncthreads();
 
-    load_values();
-    const bool doubt = solve.broke_down || condition.x[0] > kMostCondition || condition.x[1] > kMostCondition;
-    const bool doubtful = mark(read_out(x, remainder) || doubt);
-    if (params_.forward.solved && lane_id() == 0)
-      solved(params_.forward).doubtful[strip_] = static_cast<int>(doubtful);
+    const auto [change, sizes] = read_out(x, remainder);
+    const float blurred = warp_norm(sizes * condition) / kMostCondition;
+    estimate(params_.forward, solve, warp_norm(sizes), max_or_nan(change / kMostOutputChange, blurred));
   }
 
   HW_DEVICE void backward() {
     const Solved<kCount>& saved = solved(params_.forward);
+    fetch_record(system_.key_value, checkpoint_of_values());
     const Rows<kCount> d_o = begin(params_.d_o);
-    load_values();
-    put_values(system_.notes, strip_, through_entering(system_.key_value, d_o, saved.rows.get(strip_)));
+    const PerRow through_values = through_entering(system_.key_value, d_o, saved.rows.get(strip_));
     const Rows<kCount> b = right_hand_side(d_o);
     const PerRow length = b.lengths();
-    __syncthreads();  // the values are used up
+    __syncthreads();  // the solutions take key_value's place
     const Solve<kCount> solve(system_, problem_, b, strip_);
 
-    Rows<kCount> y(solve.x);
+    Rows<kCount> y = round(solve);
     y.unit = y.unit * length;
-    const float noise = warp_norm(length * get_values(saved.notes, strip_));
-    mark(solve.broke_down || saved.doubtful[strip_] != 0 || noise > kMostNoiseGain * warp_norm(y.lengths()));
-    write_dq(solve.x, length * problem_.scale);
-
+    estimate(params_.backward, solve, warp_norm(y.lengths()),
+             warp_norm(length * get_values(saved.notes, strip_)) / kMostNoiseGain);
     const Rows<kCount> x = saved.rows.get(strip_);
-    const PerRow through_values = get_values(system_.notes, strip_);
     const PerRow through_keys = through_entering(system_.key_key, y, x);
     keep(params_.backward, y, system_.entry_decay(strip_) * per_row([&](int r) {
                                 return through_values.x[r] - through_keys.x[r];
                               }));
     sum_dlamb(x, y);
+    write_dq(solve, length * problem_.scale);
   }
 
  private:
+  static constexpr float kLastPlace = 0x1p-10F;  // of fp16's numbers from 1 to 2
+
   HW_DEVICE Solved<kCount>& solved(const Records& records) const {
-    return static_cast<Solved<kCount>*>(records.solved)[blockIdx.x];
+    return own_record<Solved<kCount>>(records.solved);
+  }
+  HW_DEVICE Checkpoint<kCount>& checkpoint_of_values() const {
+    return own_record<Checkpoint<kCount>>(params_.forward.key_value);
   }
 
   // Loads the system, and returns this warp's rows of the tensor.
   HW_DEVICE Rows<kCount> begin(const TokenView& tensor) {
-    const RawRows<kCount> raw(tensor, block_.span, head_, strip_);
-    system_.load(params_, block_.span, head_, strip_);
+    const RawRows<kCount> raw(tensor, tokens_, head_, strip_);
+    system_.load(params_, tokens_, head_, strip_);
     const Rows<kCount> rows = raw.convert(problem_.q.dtype);
     wait_for_copies();
     __syncthreads();
     return rows;
   }
 
-  HW_DEVICE void load_values() {
-    const Rows<kCount> values =
-        RawRows<kCount>(params_.v, block_.span, head_, strip_).convert(problem_.q.dtype);
-    __syncwarp();  // the warp's residuals are used up
-    system_.v.put(strip_, values);
-    __syncthreads();
+  static HW_DEVICE Rows<kCount> round(const Solve<kCount>& solve) {
+    Fragment exact[kCount];
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) exact[n] = solve.x(n);
+    return Rows<kCount>(exact);
   }
 
   HW_DEVICE void keep(const Records& records, const Rows<kCount>& rows, const PerRow& notes) const {
@@ -105,10 +107,11 @@ class ChunkSolver {
     put_values(solved(records).notes, strip_, notes);
   }
 
-  HW_DEVICE bool mark(bool doubt) const {
-    const bool doubtful = __any_sync(kAllLanes, doubt);
-    if (doubtful && lane_id() == 0) params_.doubtful[block_.sequence * problem_.heads + head_] = 1;
-    return doubtful;
+  HW_DEVICE void estimate(const Records& records, const Solve<kCount>& solve, float size, float error) const {
+    const bool broke_down =
+        __any_sync(kAllLanes, fmaxf(solve.stiffness.x[0], solve.stiffness.x[1]) == INFINITY);
+    if (lane_id() == 0)
+      records.estimates[std::int64_t{blockIdx.x} * kStrips + strip_] = {size, broke_down ? INFINITY : error};
   }
 
   HW_DEVICE void report(const Solve<kCount>& solve) const {
@@ -116,33 +119,43 @@ class ChunkSolver {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int token = strip_ * kFragmentSize + Fragment::row(2 * r);
-      if (token >= block_.span.length) continue;
-      *params_.steps.at<int>(block_.span.batch, block_.span.begin + token, head_) =
+      if (token >= tokens_.length) continue;
+      *params_.steps.at<int>(tokens_.batch, tokens_.begin + token, head_) =
           static_cast<int>(solve.steps.x[r]);
-      *params_.residuals.at<float>(block_.span.batch, block_.span.begin + token, head_) = solve.residual.x[r];
+      *params_.residuals.at<float>(tokens_.batch, tokens_.begin + token, head_) = solve.residual.x[r];
     }
   }
 
-  // Writes o, and returns whether the part of it that x's rounding would have lost is too large.
-  HW_DEVICE bool read_out(const Rows<kCount>& x, const Rows<kCount>& remainder) const {
-    const auto read = [&](Fragment(&sums)[kCount], const Rows<kCount>& rows) {
-      const auto& state = system_.key_value;
-      return rows.unit * system_.apply(sums, rows.x, strip_, state.matrix.down_columns(), state.unit,
-                                       system_.k, system_.v);
-    };
-    Fragment lost[kCount];
-    const PerRow lost_unit = read(lost, remainder);
-    Rows<kCount> change(lost);
-    change.unit = change.unit * lost_unit;
+  struct ReadOut {
+    float change;  // the norm of the remainder's share
+    PerRow sizes;
+  };
 
-    __syncwarp();  // or both products run at once
-    Fragment o[kCount];
-    const PerRow unit = read(o, x);
+  // Reads out what x's rounding lost, and then x, adding the first to the second.
+  HW_DEVICE ReadOut read_out(const Rows<kCount>& x, const Rows<kCount>& remainder) const {
+    const auto& state = system_.key_value;
+    Rows<kCount> rows = remainder, other = x;
+    ReadOut result{};
+#pragma unroll 1
+    for (int pass = 0; pass < 2; ++pass) {
+      Fragment o[kCount];
+      const PerRow unit = rows.unit * system_.apply(o, rows.x, strip_, state.matrix.down_columns(),
+                                                    state.unit, system_.k, system_.v);
+      const PerRow squares = row_sums<kCount>([&](int n, int i) { return o[n][i] * o[n][i]; });
+      result.sizes = unit * per_row([&](int r) { return root(squares.x[r]); });
+      if (pass == 0) {
+        result.change = warp_norm(result.sizes);
+        rows = other;
+        other = Rows<kCount>(o);
+        other.unit = other.unit * unit;
+      } else if (params_.o) {
 #pragma unroll
-    for (int n = 0; n < kCount; ++n)
-      o[n] = generate([&](int i) { return fmaf(unit[i], o[n][i], change.unit[i] * change.at(n, i)); });
-    if (params_.o) write_rows(params_.o, block_.span, head_, strip_, o);
-    return warp_norm(change.lengths()) > kMostOutputChange * warp_norm(Rows<kCount>(o).lengths());
+        for (int n = 0; n < kCount; ++n)
+          o[n] = generate([&](int i) { return fmaf(unit[i], o[n][i], other.unit[i] * other.at(n, i)); });
+        write_rows(params_.o, tokens_, head_, strip_, o);
+      }
+    }
+    return result;
   }
 
   HW_DEVICE Rows<kCount> right_hand_side(const Rows<kCount>& d_o) const {
@@ -163,15 +176,14 @@ class ChunkSolver {
     return x.dot(sums) * state.unit * rows.unit;
   }
 
-  HW_DEVICE void write_dq(const Fragment (&y)[kCount], const PerRow& factor) const {
+  HW_DEVICE void write_dq(const Solve<kCount>& solve, const PerRow& factor) const {
     Rows<kCount> q;
-    if (problem_.qk_l2norm)
-      q = RawRows<kCount>(params_.q, block_.span, head_, strip_).convert(problem_.q.dtype);
+    if (problem_.qk_l2norm) q = RawRows<kCount>(params_.q, tokens_, head_, strip_).convert(problem_.q.dtype);
     Fragment dq[kCount];
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) dq[n] = y[n] * factor;
+    for (int n = 0; n < kCount; ++n) dq[n] = solve.x(n) * factor;
     if (problem_.qk_l2norm) q.pull_back(dq, q.normalise());
-    write_rows(params_.dq, block_.span, head_, strip_, dq);
+    write_rows(params_.dq, tokens_, head_, strip_, dq);
   }
 
   HW_DEVICE void sum_dlamb(const Rows<kCount>& x, const Rows<kCount>& y) const {
@@ -197,17 +209,16 @@ class ChunkSolver {
 
   const Params& params_;
   const Problem& problem_;
-  const Block& block_;
   System<kCount>& system_ = shared_memory<System<kCount>>();
-  const int head_ = static_cast<int>(blockIdx.x % problem_.heads);
+  const Span& tokens_ = system_.place.block.span;
+  const int& head_ = system_.place.head;
   const int strip_ = warp_id();
 };
 
 template <int kCount, bool kBackward>
 __global__ void __launch_bounds__(kChunkThreads, 2) solve_kernel(const __grid_constant__ Params params) {
-  const Block block = params.problem.sequences.block(blockIdx.x / params.problem.heads, kChunk);
-  if (block.span.length == 0) return;
-  ChunkSolver<kCount> solver(params, block);
+  if (!shared_memory<System<kCount>>().place.find(params.problem)) return;
+  ChunkSolver<kCount> solver(params);
   if constexpr (kBackward) {
     solver.backward();
   } else {

@@ -32,7 +32,6 @@ class StateScan {
   HW_DEVICE explicit StateScan(const Params& params) : params_(params), problem_(params.problem) {}
 
   HW_DEVICE void run() {
-    if (threadIdx.x == 0 && !of_values_ && !kBackward) params_.doubtful[blockIdx.x / 2] = 0;
     load_state(pick(kBackward ? params_.d_final : problem_.initial));
     const GateChannel gate = GateChannel::load(problem_.gate, head_, 0);
     const auto chunks = ceil_div<std::int64_t>(tokens_.length, kChunk);

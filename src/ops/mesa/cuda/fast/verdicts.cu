@@ -1,0 +1,47 @@
+// Adds up the solves' estimates over each head of each sequence, a warp to each, and marks the head as
+// doubtful if its error is too large for its results. One strip alone would be too often wrong by chance.
+#include "cuda/launch.h"
+#include "ops/mesa/cuda/fast/chunk.cuh"
+
+namespace headwater::mesa::cuda::fast {
+namespace {
+
+// Also if an estimate is not finite.
+HW_DEVICE bool is_doubtful(const Problem& problem, const Estimate* estimates, std::int64_t sequence,
+                           int head) {
+  const Sequences& sequences = problem.sequences;
+  const std::int64_t first = sequences.first_block(sequence, kChunk);
+  const std::int64_t strips = ceil_div<std::int64_t>(sequences.span(sequence).length, kFragmentSize);
+  float size = 0.0F, error = 0.0F;
+  for (std::int64_t strip = lane_id(); strip < strips; strip += kWarpSize) {
+    const Estimate own =
+        estimates[((first + strip / kStrips) * problem.heads + head) * kStrips + strip % kStrips];
+    size = hypotf(size, own.size);
+    error = hypotf(error, own.error);
+  }
+  const float inverse = reciprocal(power_below(max_lanes(fmaxf(size, error))));
+  size *= inverse;
+  error *= inverse;
+  const float excess = sum_lanes(error * error - size * size);
+  return !(excess <= 0.0F && excess > -INFINITY);
+}
+
+__global__ void __launch_bounds__(kWarpSize)
+    verdict_kernel(const __grid_constant__ Params params, bool backward) {
+  const Problem& problem = params.problem;
+  const std::int64_t sequence = blockIdx.x / problem.heads;
+  const int head = static_cast<int>(blockIdx.x % problem.heads);
+  const bool doubtful = is_doubtful(problem, params.forward.estimates, sequence, head) ||
+                        (backward && is_doubtful(problem, params.backward.estimates, sequence, head));
+  if (lane_id() == 0) params.doubtful[blockIdx.x] = static_cast<int>(doubtful);
+}
+
+}  // namespace
+
+void launch_verdicts(const Params& params, bool backward, cudaStream_t stream) {
+  launch(verdict_kernel,
+         {"MesaNet's verdicts", params.problem.sequences.count * params.problem.heads, kWarpSize, 0, stream},
+         params, backward);
+}
+
+}  // namespace headwater::mesa::cuda::fast
