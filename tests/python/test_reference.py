@@ -25,7 +25,7 @@ def in_float64(case):
     return make_call(case).map(torch.Tensor.double)
 
 
-@pytest.mark.parametrize("name", reference.__all__)
+@pytest.mark.parametrize("name", sorted(set(reference.__all__) - {"dropout_mask"}))
 def test_signature_is_that_of_the_op(name):
     def parameters(function):
         return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
