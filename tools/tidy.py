@@ -34,6 +34,13 @@ def for_clang(entry: Entry) -> Entry:
     return entry | {"command": shlex.join(command)}
 
 
+def is_repeat(entry: Entry) -> bool:
+    """Only src/cpu differs between instruction sets, so an op is checked for the baseline alone."""
+    return "/src/ops/" in entry["file"] and any(
+        f"-DHW_ISA={isa}" in entry["command"] for isa in ("avx2", "avx512")
+    )
+
+
 def is_clean(source: Path, database: Path) -> bool:
     # Warnings are left to the compilers that build the library.
     command = ["clang-tidy", "--quiet", "--extra-arg=-w", f"-p={database}", str(source)]
@@ -57,7 +64,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
         database = Path(folder)
-        (database / "compile_commands.json").write_text(json.dumps([for_clang(entry) for entry in entries]))
+        commands = [for_clang(entry) for entry in entries if not is_repeat(entry)]
+        (database / "compile_commands.json").write_text(json.dumps(commands))
         failures = list(pool.map(lambda source: is_clean(source, database), sources)).count(False)
     if failures:
         sys.exit(f"clang-tidy: findings in {failures} of {len(sources)} sources")

@@ -128,7 +128,7 @@ def test_a_token_with_a_small_query_or_loss_keeps_its_own_accuracy(case, device)
     sizes = 2.0 ** (-12 * (torch.arange(case.tokens, device=device) % 3))[:, None, None]
     call = make_call(case).to(device).map(lambda x: x * sizes.to(x.dtype), ["q", "grad_o"])
     results, expected = (
-        {name: each[name] / sizes for name in ("o", "dq")} for each in (call.run(), call.exact())
+        {name: each[name].cpu() / sizes.cpu() for name in ("o", "dq")} for each in (call.run(), call.exact())
     )
     assert_accurate(results, expected, case.limits)
 

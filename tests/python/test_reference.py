@@ -29,9 +29,7 @@ def in_float64(case):
 def test_signature_is_that_of_the_op(name):
     def parameters(function):
         found = inspect.signature(function).parameters.values()
-        return [
-            (p.name, p.kind, p.default) for p in found if p.name != "output_report"
-        ]  # Only a solver has one.
+        return [(p.name, p.kind, p.default) for p in found if p.name != "output_report"]
 
     assert parameters(getattr(reference, name)) == parameters(getattr(hw, name))
 

@@ -145,7 +145,7 @@ class ChunkGradients {
   }
 
   void add_dlamb(double* sums) const {
-    float dots[kMaxHeadDim];
+    float dots[kMaxHeadDim] = {};
     row_dots(s_.x_t, y_t(), head_.keys, kChunk, dots);
     for (int row = 0; row < head_.problem.key_dim; ++row) sums[row] -= dots[row];
   }

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/fetch.cuh"
 #include "cuda/lanes.cuh"
@@ -144,6 +145,21 @@ struct StateView {
 
 static __device__ const float4 kZeros = {};
 
+// Spelled out, so that the compiler does not split them into four accesses.
+HW_DEVICE float4 load_quad(const float4* from) {
+  float4 x;
+  asm volatile("ld.global.ca.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+               : "l"(from)
+               : "memory");
+  return x;
+}
+
+HW_DEVICE void store_quad(float4* to, const float4& x) {
+  asm volatile("st.global.wb.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
+}
+
 // Where a thread's share of a matrix lies in a state. Quads move through intrinsics, since the compiler would
 // merge plain accesses with those of the single elements, and so split them in four.
 template <int kSize>
@@ -162,7 +178,7 @@ class Share {
       for_rows<kSize>([&](int i) { m[i] = {}; });
     } else if (state_.quads) {
       visit<float4>([&](int i, int j, bool exists, const float4* at) {
-        const float4 quad = __ldca(exists ? at : &kZeros);
+        const float4 quad = load_quad(exists ? at : &kZeros);
         m[i][j] = quad.x, m[i][j + 1] = quad.y, m[i][j + 2] = quad.z, m[i][j + 3] = quad.w;
       });
     } else {
@@ -185,7 +201,7 @@ class Share {
     if (state_.quads) {
       visit<float4>([&](int i, int j, bool exists, float4* at) {
         const Vector<kSize> row = m[i];
-        if (exists) __stwb(at, make_float4(row[j], row[j + 1], row[j + 2], row[j + 3]));
+        if (exists) store_quad(at, make_float4(row[j], row[j + 1], row[j + 2], row[j + 3]));
       });
     } else if (state_.view) {
       visit<float>([&](int i, int j, bool exists, float* at) {
@@ -198,7 +214,7 @@ class Share {
   // Calls f(row, column, exists, address) for each item, a float or a quad of them.
   template <typename Item, typename F>
   HW_DEVICE void visit(F f) const {
-    constexpr int kWidth = sizeof(Item) / sizeof(float);
+    constexpr int kWidth = std::is_same_v<Item, float> ? 1 : 4;
     const std::int64_t step = kWidth == 1 ? state_.view.stride[3] : 1;
     float* row = first_;
     for_rows<kSize>([&](int i) {

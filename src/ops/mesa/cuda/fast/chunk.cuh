@@ -174,6 +174,9 @@ HW_DEVICE void write_rows(const TokenView& tensor, const Span& tokens, int head,
   }
 }
 
+// A decay of 2 to this power is exactly 0. Sums of anything steeper would lose their last bits.
+inline constexpr float kSteepest = -128.0F;
+
 // A chunk's decays and betas, with tokens 2 lane and the next in each lane. Past its end nothing decays.
 struct Timeline {
   float log2_decay[2];  // from the chunk's start, up to and including the token
@@ -197,16 +200,13 @@ struct Timeline {
   };
 
   HW_DEVICE Timeline(const Problem& problem, const GateChannel& gate, const Raw& raw) {
-    // What is left after this is lost in the rounding, and sums of anything steeper would lose their last
-    // bits.
-    constexpr float kSteepest = -30.0F;
     const auto gates = raw.g.floats();
     const auto betas = raw.beta.floats();
     float own[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float g = gate.log_decay(problem.gate.form, problem.gate.lower_bound, gates[i]);
-      own[i] = i < raw.count ? kLog2E * max_or_nan(g, kSteepest) : 0.0F;
+      own[i] = i < raw.count ? max_or_nan(kLog2E * g, kSteepest) : 0.0F;
       beta[i] = i < raw.count ? activate_beta(betas[i], problem.beta_activation) : 0.0F;
     }
     log2_decay[1] = running_sum_of_lanes<kWarpSize>(own[0] + own[1]);

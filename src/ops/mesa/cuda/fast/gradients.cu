@@ -116,13 +116,11 @@ class ChunkGradients {
 
   HW_DEVICE Rows<kCount> keys() const { return unpark(k_.unit); }
 
-  // own . theirs, for every token of the chunk.
-  static HW_DEVICE void dot_all(Fragment (&dots)[kStrips], const Rows<kCount>& own,
-                                const ChunkRows<kCount>& theirs) {
-    __syncwarp();
-    multiply_all(dots, own.x, theirs.matrix.along_rows());
-#pragma unroll
-    for (int n = 0; n < kStrips; ++n) dots[n] = dots[n] * own.unit * theirs.units.load(n * kFragmentSize);
+  // own . theirs, for the tokens of strip n.
+  static HW_DEVICE Fragment dots(const Rows<kCount>& own, const ChunkRows<kCount>& theirs, int n) {
+    Fragment sums[1];
+    multiply_all(sums, own.x, [&](int /*first*/, int d) { return theirs.matrix.along_rows()(n, d); });
+    return sums[0] * own.unit * theirs.units.load(n * kFragmentSize);
   }
 
   static HW_DEVICE Rows<kStrips> to_weigh(const Fragment (&weights)[kStrips], const ChunkRows<kCount>& rows) {
@@ -140,41 +138,34 @@ class ChunkGradients {
   }
 
   HW_DEVICE Pairs weigh_pairs() const {
-    Fragment j[kStrips], f[kStrips], m[kStrips];
-    dot_all(f, unpark(value_unit_), shared_.d_o);
-    dot_all(m, k_, shared_.y);
-#pragma unroll
-    for (int n = 0; n < kStrips; ++n) f[n] = generate([&](int i) { return opaque(f[n][i] - m[n][i]); });
-    dot_all(j, k_, shared_.x);
     const PerRow own = get_values(shared_.timeline.log2_decay, strip_);
-    const int behind = strip_ * kFragmentSize + Fragment::row(0) - Fragment::column(0);
-    const auto distance = [&](int n, int i) {
-      return n * kFragmentSize + i / 4 * 8 + i % 2 - 8 * Fragment::row_slot(i) - behind;
-    };
-#pragma unroll
-    for (int n = 0; n < kStrips; ++n) {
-      __syncwarp();
-      const PerColumn theirs = shared_.timeline.log2_decay.load(n * kFragmentSize);
-      const Fragment decay =
-          generate([&](int i) { return distance(n, i) >= 0 ? exp2_fast(theirs[i] - own[i]) : 0.0F; });
-      f[n] = f[n] * decay;
-      m[n] = j[n] * f[n];
-      j[n] = j[n] * decay;
-    }
-    put_values(shared_.dbeta, strip_, row_sums<kStrips>([&](int n, int i) { return m[n][i]; }));
-
     const PerRow beta = get_values(shared_.timeline.beta, strip_);
+    Fragment j[kStrips], f[kStrips], dbeta, departing;
 #pragma unroll
     for (int n = 0; n < kStrips; ++n) {
-      m[n] = generate([&](int i) { return distance(n, i) > 0 ? beta[i] * m[n][i] : 0.0F; });
-#pragma unroll
-      for (int slot = 0; slot < 4; ++slot) {
-        const int upper = Fragment::element(0, slot);
-        const float sum = sum_lanes<8>(m[n][upper] + m[n][Fragment::element(1, slot)], 4);
-        if (lane_id() < 4) shared_.arriving[strip_][n * kFragmentSize + Fragment::column(upper)] = sum;
+      if (n < strip_) {  // These tokens come before the warp's.
+        if (lane_id() < kFragmentSize) shared_.arriving[strip_][n * kFragmentSize + lane_id()] = 0.0F;
+        continue;
       }
+      const PerColumn theirs = shared_.timeline.log2_decay.load(n * kFragmentSize);
+      const auto distance = [&](int i) {
+        return (n - strip_) * kFragmentSize + Fragment::column(i) - Fragment::row(i);
+      };
+      const Fragment decay =
+          generate([&](int i) { return distance(i) >= 0 ? exp2_fast(theirs[i] - own[i]) : 0.0F; });
+      const Fragment with_x = dots(k_, shared_.x, n), with_y = dots(k_, shared_.y, n),
+                     with_d_o = dots(unpark(value_unit_), shared_.d_o, n);
+      j[n] = with_x * decay;
+      f[n] = generate([&](int i) { return decay[i] * (with_d_o[i] - with_y[i]); });
+
+      const Fragment m =
+          generate([&](int i) { return distance(i) > 0 ? beta[i] * with_x[i] * f[n][i] : 0.0F; });
+      dbeta = generate([&](int i) { return fmaf(with_x[i], f[n][i], dbeta[i]); });
+      departing = generate([&](int i) { return departing[i] + m[i]; });
+      put_column_sums(shared_.arriving[strip_] + n * kFragmentSize, m);
     }
-    put_values(shared_.departing, strip_, row_sums<kStrips>([&](int n, int i) { return m[n][i]; }));
+    put_values(shared_.dbeta, strip_, row_sums<1>([&](int /*n*/, int i) { return dbeta[i]; }));
+    put_values(shared_.departing, strip_, row_sums<1>([&](int /*n*/, int i) { return departing[i]; }));
     return {to_weigh(j, shared_.d_o), to_weigh(j, shared_.y), to_weigh(f, shared_.x)};
   }
 
@@ -184,7 +175,7 @@ class ChunkGradients {
     const auto* const a = reinterpret_cast<const Piece<fp16>*>(&state.matrix) + threadIdx.x;
     const auto* const b = reinterpret_cast<const Piece<fp16>*>(&shared_.d_state.matrix) + threadIdx.x;
     float sum = 0.0F;
-#pragma unroll 4
+#pragma unroll 8
     for (int piece = 0; piece < kCount * kCount * kWarpSize; piece += kChunkThreads) {
       const Piece<fp16> first = a[piece], second = b[piece];
 #pragma unroll
@@ -230,8 +221,15 @@ class ChunkGradients {
     const float leaves[] = {shared_.dbeta.at(t), shared_.dbeta.at(t + 1)};
     const float common = before(leaves[0] + leaves[1]) + after(ends[0] + ends[1]) + ends[1] +
                          exp2_fast(log2_gamma()) * sum_lanes<kStrips>(shared_.passing[lane_id() % kStrips]);
-    if (t < tokens_.length) params_.sums.d_log_decay[index(t)] = common + ends[0];
-    if (t + 1 < tokens_.length) params_.sums.d_log_decay[index(t + 1)] = common + leaves[0];
+    write_decay(index(t), t, common + ends[0]);
+    write_decay(index(t + 1), t + 1, common + leaves[0]);
+  }
+
+  // Nothing passes over a decay of 0, and a steep gate would magnify what the sums leave of that.
+  HW_DEVICE void write_decay(std::int64_t index, int token, float gradient) const {
+    auto& sums = shared_.timeline.log2_decay;
+    const bool cuts = sums.at(token) - (token > 0 ? sums.at(token - 1) : 0.0F) < kSteepest + 1.0F;
+    if (token < tokens_.length) params_.sums.d_log_decay[index] = cuts ? 0.0F : gradient;
   }
 
   const Params& params_;

@@ -37,6 +37,15 @@ HW_DEVICE PerRow row_sums(Term term) {
   return per_row([&](int r) { return sum_lanes<4>(sums.x[2 * r] + sums.x[2 * r + 1]); });
 }
 
+HW_DEVICE void put_column_sums(float* to, const Fragment& a) {
+#pragma unroll
+  for (int slot = 0; slot < 4; ++slot) {
+    const int upper = Fragment::element(0, slot);
+    const float sum = sum_lanes<8>(a[upper] + a[Fragment::element(1, slot)], 4);
+    if (lane_id() < 4) to[Fragment::column(upper)] = sum;
+  }
+}
+
 // To about 22 bits, without sqrtf()'s slow path.
 HW_DEVICE float root(float x) { return x == 0.0F ? 0.0F : x * rsqrtf(x); }
 

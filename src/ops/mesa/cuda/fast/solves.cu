@@ -192,15 +192,9 @@ class ChunkSolver {
     const PerRow units = x.unit * y.unit;
     __syncthreads();  // the sums take the values' place
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) {
-#pragma unroll
-      for (int slot = 0; slot < 4; ++slot) {
-        const int upper = Fragment::element(0, slot), lower = Fragment::element(1, slot);
-        const float sum = sum_lanes<8>(
-            units.x[0] * x.at(n, upper) * y.at(n, upper) + units.x[1] * x.at(n, lower) * y.at(n, lower), 4);
-        if (lane_id() < 4) sums[strip_][n * kFragmentSize + Fragment::column(upper)] = sum;
-      }
-    }
+    for (int n = 0; n < kCount; ++n)
+      put_column_sums(sums[strip_] + n * kFragmentSize,
+                      generate([&](int i) { return units[i] * x.at(n, i) * y.at(n, i); }));
     __syncthreads();
     if (const int c = static_cast<int>(threadIdx.x); c < problem_.key_dim)
       params_.sums.d_lamb[std::int64_t{blockIdx.x} * problem_.key_dim + c] =
