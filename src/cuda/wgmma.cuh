@@ -4,6 +4,7 @@
 // may be touched in between.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -64,14 +65,15 @@ HW_DEVICE void finish_products(Results&... results) {
 #define HW_NAMES_5 HW_NAMES_4 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define HW_NAMES_6 HW_NAMES_5 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define HW_NAMES_8 HW_NAMES_6 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define HW_RESULT(d) "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7])
-#define HW_RESULTS_1 HW_RESULT(d[0])
-#define HW_RESULTS_2 HW_RESULTS_1, HW_RESULT(d[1])
-#define HW_RESULTS_3 HW_RESULTS_2, HW_RESULT(d[2])
-#define HW_RESULTS_4 HW_RESULTS_3, HW_RESULT(d[3])
-#define HW_RESULTS_5 HW_RESULTS_4, HW_RESULT(d[4])
-#define HW_RESULTS_6 HW_RESULTS_5, HW_RESULT(d[5])
-#define HW_RESULTS_8 HW_RESULTS_6, HW_RESULT(d[6]), HW_RESULT(d[7])
+#define HW_RESULT(n) "+f"(d[n][0]), "+f"(d[n][1]), "+f"(d[n][2]), "+f"(d[n][3]), \
+                     "+f"(d[n][4]), "+f"(d[n][5]), "+f"(d[n][6]), "+f"(d[n][7])
+#define HW_RESULTS_1 HW_RESULT(0)
+#define HW_RESULTS_2 HW_RESULTS_1, HW_RESULT(1)
+#define HW_RESULTS_3 HW_RESULTS_2, HW_RESULT(2)
+#define HW_RESULTS_4 HW_RESULTS_3, HW_RESULT(3)
+#define HW_RESULTS_5 HW_RESULTS_4, HW_RESULT(4)
+#define HW_RESULTS_6 HW_RESULTS_5, HW_RESULT(5)
+#define HW_RESULTS_8 HW_RESULTS_6, HW_RESULT(6), HW_RESULT(7)
 
 // The numbers are those of the operands that follow the results.
 #define HW_EACH_WIDTH(ISSUE, type)                                      \
@@ -142,7 +144,7 @@ template <typename T, int kCount, int kDepth, int kColumns>
 HW_DEVICE void multiply_columns(Fragment (&d)[kCount], const Left (&a)[kDepth],
                                 const WideTile<kDepth * kFragmentSize, kColumns>& b, int panel = 0,
                                 bool accumulate = true) {
-  constexpr int kFirst = kCount < 8 ? kCount : 8;
+  constexpr int kFirst = std::min(kCount, 8);
 #pragma unroll
   for (int i = 0; i < kDepth; ++i) {
     const auto from = [&](int skipped) {

@@ -2,8 +2,6 @@
 // order.
 #pragma once
 
-#include <cuda/atomic>
-
 #include "ops/attention/cuda/hopper/backward_tile.cuh"
 
 namespace headwater::attention::cuda::hopper {
@@ -78,9 +76,19 @@ HW_DEVICE void fetch_tile(const BackwardParams& params, typename Config::Shared&
 }
 
 template <typename Config>
-HW_DEVICE auto turn_of(const BackwardParams& params, const BackwardTile& tile, const BackwardStep& step) {
-  return ::cuda::atomic_ref<unsigned, ::cuda::thread_scope_device>(
-      params.blocks.turns[std::int64_t{step.index} * Config::kParts + tile.part]);
+HW_DEVICE unsigned* turn_of(const BackwardParams& params, const BackwardTile& tile,
+                            const BackwardStep& step) {
+  return params.blocks.turns + (std::int64_t{step.index} * Config::kParts + tile.part);
+}
+
+HW_DEVICE unsigned load_acquire(const unsigned* counter) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+HW_DEVICE void increment_release(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 // The tiles that a block of queries sees add to its dq from the first to the last.
@@ -91,9 +99,9 @@ HW_DEVICE void await_turns(const BackwardParams& params, typename Config::Shared
   for (BackwardStep step(params.problem, tile); step.number < tile.steps; step.advance(params.problem)) {
     const int first_key = tile.extent.keys_seen_by(Config::queries_of(tile, step.block)).begin;
     const unsigned earlier = tile.keys.begin / Config::kKeys - first_key / Config::kKeys;
-    const auto turn = turn_of<Config>(params, tile, step);
+    const unsigned* const turn = turn_of<Config>(params, tile, step);
     Barrier& permitted = shared.permits.acquire(step.number);
-    while (waits && turn.load(::cuda::memory_order_acquire) < earlier) {
+    while (waits && load_acquire(turn) < earlier) {
     }
     permitted.arrive();
   }
@@ -107,7 +115,7 @@ HW_DEVICE void pass_turns(const BackwardParams& params, typename Config::Shared&
     shared.added[step.number % 2].wait(step.number / 2);
     __syncwarp();
     shared.permits.release(step.number);
-    if (elect_one()) turn_of<Config>(params, tile, step).fetch_add(1, ::cuda::memory_order_release);
+    if (elect_one()) increment_release(turn_of<Config>(params, tile, step));
   }
 }
 

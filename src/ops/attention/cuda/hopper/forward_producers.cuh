@@ -81,7 +81,9 @@ HW_DEVICE void fetch_steps(const ForwardParams& params, typename Config::Shared&
   constexpr int kLeadSteps = 2;
   const Problem& problem = params.problem;
   unsigned item = 0;
-  for (unsigned number = 0; const int steps = shared.steps_of(number); ++number) {
+  for (unsigned number = 0;; ++number) {
+    const int steps = shared.steps_of(number);
+    if (steps == 0) break;
     const ForwardTile& tile = shared.tile(number);
     for (int step = steps - 1; step >= 0; --step, ++item) {
       const int first = tile.keys.begin + step * Config::kKeys;
@@ -113,7 +115,9 @@ HW_DEVICE void fetch_steps(const ForwardParams& params, typename Config::Shared&
 template <typename Config>
 HW_DEVICE void relay_gathered(typename Config::Shared& shared) {
   unsigned item = 0;
-  for (unsigned number = 0; const int steps = shared.steps_of(number); ++number) {
+  for (unsigned number = 0;; ++number) {
+    const int steps = shared.steps_of(number);
+    if (steps == 0) break;
     shared.tile_ring.release(number);
     for (const unsigned end = item + steps; item != end; ++item) {
       relay(shared.k_gathered, item, shared.k_ring.full(item));
