@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "cuda/activations.cuh"
+#include "cuda/decay.cuh"
 #include "cuda/launch.h"
 #include "ops/mesa/cuda/paths.h"
 #include "ops/mesa/cuda/step_solve.cuh"
@@ -41,20 +42,15 @@ struct Route {
   }
 };
 
-// What a token does to an element of a state. Rounded to one float, a decay near 1 would be off the same way
-// at every token, and the state would drift. So there it is the sum of 1 and expm1(g).
+// What a token does to an element of a state.
 struct Update {
-  float whole, rest;
+  Decay decay;
   float beta;
-
-  static HW_DEVICE Update of(float g, float beta) {
-    return fabsf(g) < 0.25F ? Update{1.0F, expm1f(g), beta} : Update{0.0F, expf(g), beta};
-  }
 
   // Taking the outer product first keeps A symmetric to the last bit.
   template <int kSize>
   HW_DEVICE Vector<kSize> apply(const Vector<kSize> row, float left, const Vector<kSize>& right) const {
-    return right.times(left).times(beta).plus(rest, row).plus(whole, row);
+    return right.times(left).times(beta).plus(decay.rest, row).plus(decay.whole, row);
   }
 };
 
@@ -100,8 +96,8 @@ HW_DEVICE void stage_token(const Problem& p, const Place& place, Shared<kSize>& 
     const Fetched<1> g(p.g, place.in(p.g), 0, 1);
     const Fetched<1> beta(p.beta, place.in(p.beta), 0, 1);
     const GateChannel gate = GateChannel::load(p.gate, place.head, 0);
-    shared.update = Update::of(gate.log_decay(p.gate.form, p.gate.lower_bound, g.floats()[0]),
-                               activate_beta(beta.floats()[0], p.beta_activation));
+    shared.update = {Decay::of(gate.log_decay(p.gate.form, p.gate.lower_bound, g.floats()[0])),
+                     activate_beta(beta.floats()[0], p.beta_activation)};
   }
   shared.q[i] = q.floats()[0];
   shared.k[i] = k.floats()[0];
