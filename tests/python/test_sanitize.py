@@ -22,6 +22,11 @@ PACKED = {"offsets": (2, 2, 69, 80), "layout": "vk", "group": 2}
 DELICATE = {"keys": "alike-at-times", "beta": "near-max", "decay": "resets"}
 
 
+def check_attention(case, device):
+    """The definition runs on the CPU, since initcheck does not see all that cuBLAS writes."""
+    checks.assert_expected(attention.make_call(case).to(device).run(), checks.expected_of(case, "cpu"))
+
+
 def sized(dtype, size, **options):
     return Case(dtype, heads=1, key_dim=size[0], value_dim=size[1], **options)
 
@@ -136,7 +141,7 @@ PREFIX = {"queries": (70, 0, 3), "keys": None, "cached": (200, 5, 0), "causal": 
     tiled(BF16, (64, 64), queries=20, keys=20, heads=140),  # more tiles than multiprocessors
 )
 def test_tiled_attention(case, device):
-    checks.check(case, device)
+    check_attention(case, device)
 
 
 @pytest.mark.paths("cuda-recurrent")
@@ -146,7 +151,7 @@ def test_tiled_attention(case, device):
     tiled(FP32, (32, 32), page_size=3, rotary=16, splits=2, **PREFIX),
 )
 def test_portable_attention(case, device):
-    checks.check(case, device)
+    check_attention(case, device)
 
 
 @pytest.mark.paths("cuda-auto")
@@ -161,7 +166,7 @@ def test_portable_attention(case, device):
     attention.Case(queries=(1, 0, 3), keys=(300, 9, 0), margins=(1, 2), group=2, causal=True),
 )
 def test_attention_decoding(case, device):
-    checks.check(case, device)
+    check_attention(case, device)
 
 
 @pytest.mark.paths("cuda-auto")
