@@ -15,8 +15,7 @@ inline constexpr int kChunkThreads = kStrips * kWarpSize;
 template <int kCount>
 struct Checkpoint {
   Blocks<kCount, kCount> matrix;
-  float unit;
-  float padding[3];  // written too, since the whole record is copied
+  alignas(16) float unit;
 };
 
 // Between a value for each token and the rows of a strip.
