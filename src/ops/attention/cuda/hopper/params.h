@@ -67,8 +67,7 @@ struct BackwardShape {
   int key_dim, value_dim;
   int queries;  // in a step
   int stages;
-  int parts =
-      1;  // tiles that make the same scores and share out the channels, if those would not fit registers
+  int parts = 1;  // blocks that make the same scores, and share out the channels
 };
 
 constexpr BackwardShape backward_shape(Width width) {
@@ -87,8 +86,7 @@ constexpr int statistics_bytes(int queries) { return 8 * queries + 32; }
 struct QueryBlocks {
   std::byte* statistics = nullptr;  // what the main kernel needs of each row
   float* dq = nullptr;              // in the order of its accumulators
-  unsigned* turns =
-      nullptr;  // for each part, how many additions to dq have been made, in the deterministic mode
+  unsigned* turns = nullptr;        // each part's additions to dq so far, in the deterministic mode
 };
 
 // For the deterministic mode, in which a tile waits for those before it.
