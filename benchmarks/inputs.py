@@ -48,7 +48,9 @@ class Inputs:
         return replace(
             self,
             tensors={name: x.detach().double() for name, x in self.tensors.items()},
-            initial_state=MesaState(*map(widen, state)) if isinstance(state, MesaState) else widen(state),
+            initial_state=MesaState(*(x.double() for x in state))
+            if isinstance(state, MesaState)
+            else widen(state),
             output_gradient=widen(self.output_gradient),
         )
 

@@ -20,7 +20,7 @@ from .workloads import Workload
 def fla_mesa(ops: ModuleType, workload: Mesa, x: Inputs) -> Forward:
     """FLA has no tolerance, and always takes every step."""
     steps = {"max_CG_iteration": workload.max_steps}
-    if workload.decoding:
+    if isinstance(x.initial_state, MesaState):
         q, k, v, g, beta = (each[:, 0] for each in x.pick("q k v g beta"))
         call = partial(ops.mesa_net_decoding_one_step, q, k, v, g, x["lamb"], beta, *x.initial_state, **steps)
     else:
@@ -68,6 +68,8 @@ def _fla(workload: Workload, x: Inputs) -> Forward | None:
             return call("dplr_delta_rule", "q k v a b g")
         case "rwkv7":  # with the options that its RWKV-7 layer passes
             return partial(call("rwkv7", "q g k v a b", safe_gate=True, chunk_size=64), scale=1.0)
+        case _:
+            return None
 
 
 def _flash_kda(workload: Workload, x: Inputs) -> Forward | None:
