@@ -11,6 +11,7 @@
 #pragma once
 
 #include "cuda/launch.h"
+#include "cuda/named_barrier.cuh"
 #include "ops/attention/cuda/portable/gradient_shape.cuh"
 #include "ops/attention/cuda/portable/rows.cuh"
 #include "ops/attention/cuda/portable/statistics.cuh"
@@ -227,7 +228,7 @@ class Differentiate {
       traded[n * kThreads + thread] = {given.x[0], given.x[1], given.x[2], given.x[3]};
     }
     // Both have given. The next step's barrier keeps them from giving again too soon.
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + warp_ / 2), "n"(2 * kWarpSize) : "memory");
+    sync_at<2 * kWarpSize>(1 + warp_ / 2);
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
       const uint4 bits = traded[n * kThreads + (thread ^ kWarpSize)];

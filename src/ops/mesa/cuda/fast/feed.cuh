@@ -1,6 +1,7 @@
 // The warps of a state pass that make each chunk's a and b ready: see states.cuh.
 #pragma once
 
+#include "cuda/named_barrier.cuh"
 #include "ops/mesa/cuda/fast/products.cuh"
 #include "ops/mesa/cuda/fast/records.cuh"
 #include "ops/mesa/cuda/fast/timeline.cuh"
@@ -11,11 +12,30 @@ namespace headwater::mesa::cuda::fast {
 template <int kCount>
 inline constexpr int kScanThreads = (kCount + 2 * kStrips) * kWarpSize;
 
-// A barrier for the whole block, which the two roles reach in their own code.
+// Where the two roles meet. A whole block may only wait at one instruction, so the warps that hold the matrix
+// meet each side's by itself, and one party waits while the other only arrives.
 template <int kCount>
-HW_DEVICE void meet() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kScanThreads<kCount>) : "memory");
-}
+class Meeting {
+ public:
+  static HW_DEVICE void by_feed(int side) {
+    arrive_at<kThreads>(kFed + side);
+    sync_at<kThreads>(kTaken + side);
+  }
+
+  static HW_DEVICE void by_holder() {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      sync_at<kThreads>(kFed + side);
+      arrive_at<kThreads>(kTaken + side);
+    }
+  }
+
+  static HW_DEVICE void of_holders() { sync_at<kCount * kWarpSize>(kHolders); }
+
+ private:
+  static constexpr int kThreads = (kCount + kStrips) * kWarpSize;
+  static constexpr int kHolders = 1, kFed = 2, kTaken = 4;
+};
 
 template <int kCount>
 struct ScanShared {
@@ -74,14 +94,14 @@ class Feed {
       : params_(params), problem_(params.problem), track_(track), shared_(shared), warp_(warp) {}
 
   HW_DEVICE void run() {
-    meet<kCount>();  // the initial state has left the rows' place
+    Meeting<kCount>::by_feed(side());  // the initial state has left the rows' place
     fetch(0);
     fetch(1);
     for (int step = 0; step < track_.chunks; ++step) {
       wait_for_copy_groups<1>();
       if (!brings_solutions()) convert(step % kStages);
       publish_to_products();
-      meet<kCount>();  // this step's rows are whole, and the previous one's are used up
+      Meeting<kCount>::by_feed(side());  // this step's rows are whole, and the previous one's are used up
       fetch(step + 2);
     }
   }

@@ -28,7 +28,7 @@ class StateScan {
 
   HW_DEVICE void run() {
     load_state(pick(kBackward ? params_.d_final : params_.problem.initial));
-    meet<kCount>();  // the rows take the matrix's place
+    Meeting<kCount>::by_holder();  // the rows take the matrix's place
     auto* checkpoint = &record<Checkpoint<kCount>>(track_.of_values ? params_.key_value : params_.key_key,
                                                    track_.number_at(0));
     if (track_.chunks > 0) fetch_forward_state(*checkpoint);
@@ -36,7 +36,7 @@ class StateScan {
       save(*checkpoint);
       checkpoint += kBackward ? -params_.problem.heads : params_.problem.heads;
       if (step + 1 < track_.chunks) fetch_forward_state(*checkpoint);
-      meet<kCount>();  // this step's rows are whole, and the previous one's are used up
+      Meeting<kCount>::by_holder();  // this step's rows are whole, and the previous one's are used up
       advance(step % Shared::kStages);
     }
     store_state(pick(kBackward ? params_.d_initial : params_.final));
@@ -47,10 +47,6 @@ class StateScan {
 
   HW_DEVICE const View& pick(const States& states) const {
     return track_.of_values ? states.key_value : states.key_key;
-  }
-
-  static HW_DEVICE void meet_holders() {
-    asm volatile("bar.sync 2, %0;" ::"n"(kCount * kWarpSize) : "memory");
   }
 
   // Before its gradient takes its place.
@@ -143,7 +139,7 @@ class StateScan {
     });
     largest = max_lanes(largest);
     if (lane_id() == 0) shared_.passage.largest[warp_] = largest;
-    meet_holders();
+    Meeting<kCount>::of_holders();
     if (const View& copy = pick(params_.copy_of_initial)) {
       for_each_given(copy, [&](int row, int column, float* to, bool inside) {
         if (inside) *to = shared_.passage.matrix[row][column];
@@ -156,9 +152,9 @@ class StateScan {
 
   HW_DEVICE void store_state(const View& view) {
     if (!view) return;
-    meet_holders();  // the matrix takes the rows' place
+    Meeting<kCount>::of_holders();  // the matrix takes the rows' place
     for_each_own([&](float element, float& to) { to = element * unit_; });
-    meet_holders();
+    Meeting<kCount>::of_holders();
     for_each_given(view, [&](int row, int column, float* to, bool inside) {
       const float element = shared_.passage.matrix[row][column],
                   mirrored = shared_.passage.matrix[column][row];

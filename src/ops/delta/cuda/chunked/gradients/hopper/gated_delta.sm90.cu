@@ -15,6 +15,7 @@
 // items pass by, and makes one of the two P. Three more warps help (helpers.cuh). Delicate units are left
 // out.
 #include "cuda/launch.h"
+#include "cuda/named_barrier.cuh"
 #include "ops/delta/cuda/chunked/gradients/hopper/helpers.cuh"
 #include "ops/delta/cuda/chunked/gradients/norm.cuh"
 
@@ -29,7 +30,7 @@ constexpr int kHelperRegisters = 40;
 
 using Chunks = Fragment[kChunksPerBlock];
 
-HW_DEVICE void sync_groups() { asm volatile("bar.sync 1, %0;" ::"n"(kGroups * kBlockThreads) : "memory"); }
+HW_DEVICE void sync_groups() { sync_at<kGroups * kBlockThreads>(1); }
 
 HW_DEVICE Fragment operator+(const Fragment& a, const Fragment& b) {
   return generate([&](int i) { return a[i] + b[i]; });
