@@ -21,11 +21,11 @@ class StepScores {
         column_(column),
         unmasked_(unmasked_blocks()) {}
 
-  // Reads ahead what the step needs first. After a tile's last step that is a stage which may be being
-  // refilled, and what is read is never used.
+  // Reads ahead what the step needs first. After a tile's last step it reads that step's stage again,
+  // which the warp has not released yet: a branch round the reads would keep the old values in registers.
   HW_DEVICE void await_queries(int step, bool exists = true) {
     if (exists) shared_.query_ring.wait(step);
-    const auto& statistics = shared_.statistics[shared_.query_ring.stage(step)];
+    const auto& statistics = shared_.statistics[shared_.query_ring.stage(exists ? step : step - 1)];
     plain_ = statistics.plain;
 #pragma unroll
     for (int n = 0; n < kEarlyFragments; ++n) lse_[n] = statistics.lse.load(column(n));
