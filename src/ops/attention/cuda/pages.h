@@ -3,10 +3,10 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 #include <limits>
 
+#include "cuda/divisor.h"
 #include "ops/attention/extent.h"
 
 namespace headwater::attention::cuda {
@@ -30,9 +30,7 @@ class Pages {
     row_step_ = table.stride[0] * words;
     entry_step_ = static_cast<int>(table.stride[1] * words);
     last_page_ = static_cast<std::uint32_t>(cache.page_count - 1);
-    size_ = cache.page_size;
-    shift_ = std::bit_width(kMaxTokens * std::uint64_t{size_} - 1);
-    inverse_ = static_cast<std::uint32_t>(ceil_div<std::uint64_t>(std::uint64_t{1} << shift_, size_));
+    size_ = Divisor(cache.page_size);
   }
 
   HW_HOST_DEVICE explicit operator bool() const { return table_ != nullptr; }
@@ -41,27 +39,20 @@ class Pages {
 
   // The low word of the position's entry. It is apart from page(), so that nothing need wait for the load.
   HW_HOST_DEVICE std::uint32_t entry(const std::uint32_t* row, std::uint32_t position) const {
-    return row[std::int64_t{static_cast<int>(quotient(position))} * entry_step_];
+    return row[std::int64_t{static_cast<int>(size_.quotient(position))} * entry_step_];
   }
 
   HW_HOST_DEVICE std::uint32_t page(std::uint32_t entry) const { return std::min(entry, last_page_); }
-  HW_HOST_DEVICE std::uint32_t token(std::uint32_t position) const {
-    return position - quotient(position) * size_;
-  }
+  HW_HOST_DEVICE std::uint32_t token(std::uint32_t position) const { return size_.remainder(position); }
 
  private:
-  // Exact below kMaxTokens.
-  HW_HOST_DEVICE std::uint32_t quotient(std::uint32_t position) const {
-    return static_cast<std::uint32_t>(std::uint64_t{position} * inverse_ >> shift_);
-  }
+  using Divisor = headwater::cuda::Divisor;
 
   const std::uint32_t* table_ = nullptr;
   std::int64_t row_step_ = 0;
   int entry_step_ = 0;
   std::uint32_t last_page_ = 0;
-  std::uint32_t size_ = 1;
-  std::uint32_t shift_ = 0;
-  std::uint32_t inverse_ = 1;
+  Divisor size_{1};
 };
 
 }  // namespace headwater::attention::cuda
