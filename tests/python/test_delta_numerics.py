@@ -98,6 +98,21 @@ def test_alike_keys_with_beta_near_its_maximum(op, dtype, beta_activation, keys,
     check(replace(case, beta_activation=beta_activation, low_rank="kda"), device)
 
 
+@pytest.mark.parametrize("keys", ["identical", "alternating"])
+@each_case(
+    *as_ops(
+        Case(FP16, key_dim=16, decay=0.0),
+        Case(FP16, key_dim=35, decay=0.0),
+        Case(FP16, key_dim=128, decay=-1e-4),
+        Case(BF16, key_dim=16, decay=-1e-4),
+    )
+)
+def test_reflections_along_one_key_keep_their_length(case, keys, device):
+    """Every step has the same rounding error, and none damps it."""
+    reflecting = {"beta": "near-max", "beta_activation": "double_sigmoid", "low_rank": "kda"}
+    check(replace(case, keys=keys, tokens=300, **reflecting).of(case.op), device)
+
+
 @pytest.mark.parametrize("keys", ALIKE)
 @each_case(
     *(Case(dtype, "dplr", decay=decay) for dtype in DTYPES for decay in ("slow", 0.0)),

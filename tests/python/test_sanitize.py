@@ -48,8 +48,13 @@ def sized(dtype, size, **options):
         sized(BF16, (64, 64), reverse=True, **PACKED),
         Case(heads=1, group=70, tokens=40, key_dim=128, value_dim=128),  # two warpgroups to a head
         sized(BF16, (50, 30), tokens=1100, decay="slow"),  # in segments
+        sized(BF16, (64, 64), tokens=40, beta="near-max", beta_activation="double_sigmoid", low_rank="kda"),
         sized(BF16, (128, 128), backward=False, initial_state=False, **FUSED | {"gate": "bounded"}),
     ),
+    # In segments with transposed summaries, some of whose chunks are split.
+    sized(FP16, (72, 24), tokens=1100, keys="alike-at-times", decay="slow", backward=False),
+    sized(BF16, (72, 24), op="gated_delta", tokens=1100, keys="alike-at-times", decay="slow"),
+    sized(BF16, (136, 16), op="gated_delta", tokens=1100, decay="slow", backward=False),
     sized(BF16, (96, 192), op="gated_delta", group=3, **DELICATE),
     Case(
         op="gated_delta", heads=70, group=2, key_dim=72, value_dim=136, **FUSED

@@ -31,10 +31,31 @@ Checkpoints take_checkpoints(Arena& arena, const Problem& problem) {
   return checkpoints;
 }
 
-Remainders take_remainders(Arena& arena, const Problem& problem) {
+Remainders take_remainders(Arena& arena, const Problem& problem, int dim) {
   const std::int64_t chunks = problem.sequences.block_capacity(kBlock) * kChunksPerBlock;
-  return {take_tokens(arena, problem, DType::kBFloat16, problem.value_heads, problem.value_dim),
+  return {take_tokens(arena, problem, DType::kBFloat16, problem.value_heads, dim),
           arena.take<std::uint8_t>(chunks * problem.value_heads), problem.value_heads};
+}
+
+Summaries take_matrices(Arena& arena, const Problem& problem) {
+  if (settings().batch_invariant) return {};
+  const int length = choose_segment(problem, device_info(problem.device.index).multiprocessors);
+  if (length == 0) return {};
+  const int b_column = ceil_div(problem.value_dim, kPanel) * kPanel;
+  const std::int64_t row = b_column + whole_quads(problem.key_dim);
+  const std::int64_t state = row * problem.key_dim;
+  const std::int64_t segment = state * problem.value_heads;
+  return {.segment = length,
+          .matrices = {arena.take<float>(problem.sequences.block_capacity(length) * segment),
+                       DType::kFloat32,
+                       {segment, state, row, 1}},
+          .b_column = b_column};
+}
+
+void take_weights(Arena& arena, const Problem& problem, Summaries& summaries) {
+  if (summaries.segment == 0 || summary_of(problem) != Summary::kTransposed) return;
+  summaries.weights = take_tokens(arena, problem, DType::kBFloat16, problem.value_heads, problem.key_dim);
+  summaries.remainders = take_remainders(arena, problem, problem.key_dim);
 }
 
 }  // namespace
@@ -42,7 +63,7 @@ Remainders take_remainders(Arena& arena, const Problem& problem) {
 Saved Saved::take(Arena& arena, const Problem& problem) {
   return {take_checkpoints(arena, problem),
           take_tokens(arena, problem, DType::kBFloat16, problem.value_heads, problem.value_dim),
-          take_remainders(arena, problem)};
+          take_remainders(arena, problem, problem.value_dim)};
 }
 
 Saved Saved::at(const void* buffer, const Problem& problem) {
@@ -50,26 +71,22 @@ Saved Saved::at(const void* buffer, const Problem& problem) {
   return take(arena, problem);
 }
 
-Segments Segments::take(Arena& arena, const Problem& problem) {
-  if (settings().batch_invariant) return {};
-  const int length = choose_segment(problem, device_info(problem.device.index).multiprocessors);
-  if (length == 0) return {};
-  const std::int64_t row = ScanParams{.problem = problem, .summarize = true}.state_columns();
-  const std::int64_t state = row * problem.key_dim;
-  const std::int64_t segment = state * problem.value_heads;
-  return {length,
-          {arena.take<float>(problem.sequences.block_capacity(length) * segment),
-           DType::kFloat32,
-           {segment, state, row, 1}}};
+Summaries take_summaries(Arena& arena, const Problem& problem) {
+  Summaries summaries = take_matrices(arena, problem);
+  take_weights(arena, problem, summaries);
+  return summaries;
 }
 
 Scratch::Scratch(Arena& arena, const Problem& problem, bool has_saved) {
   const Sequences& sequences = problem.sequences;
   const std::int64_t blocks = sequences.block_capacity(kBlock);
-  segments = Segments::take(arena, problem);
   if (!has_saved) recomputed = Saved::take(arena, problem);
+  summaries = take_matrices(arena, problem);
+  Arena before_the_scan = arena;  // The chain is done with the weights before the reverse scan starts.
+  take_weights(before_the_scan, problem, summaries);
   d_states = take_checkpoints(arena, problem);
-  remainders = take_remainders(arena, problem);
+  remainders = take_remainders(arena, problem, problem.value_dim);
+  if (before_the_scan.used() > arena.used()) arena = before_the_scan;
   if (problem.rule == Rule::kDplr) {
     d_errors = take_tokens(arena, problem, DType::kBFloat16, problem.value_heads, problem.value_dim);
   } else {
@@ -96,7 +113,7 @@ std::size_t saved_bytes(const Problem& problem) {
 
 std::size_t forward_workspace_bytes(const Problem& problem) {
   Arena arena;
-  Segments::take(arena, problem);
+  take_summaries(arena, problem);
   return arena.used();
 }
 

@@ -17,16 +17,11 @@ struct Saved {
 };
 
 // The forward pass's workspace.
-struct Segments {
-  int length = 0;  // 0 if the sequences are scanned whole
-  View summaries;
-
-  static Segments take(Arena& arena, const Problem& problem);
-};
+Summaries take_summaries(Arena& arena, const Problem& problem);
 
 // The backward pass's workspace.
 struct Scratch {
-  Segments segments;
+  Summaries summaries;
   Saved recomputed;
   Checkpoints d_states;
   Remainders remainders;

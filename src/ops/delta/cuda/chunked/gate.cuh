@@ -27,21 +27,21 @@ struct LogDecay {
 
 // One channel. The default is for padding, which does not decay.
 struct alignas(16) ChannelGate {
+  static constexpr float kHuge = 0x1p120F;
+
   float bias = 0.0F;
   float gain = 0.0F;
   float weight = 0.0F;
+  float per_weight = -kHuge;  // saves the bounded gate a multiplication
 
-  static HW_DEVICE ChannelGate load(const GateParams& gate, int head, int channel) {
+  // Its `bits` are `factor` times their size.
+  static HW_DEVICE ChannelGate load(const GateParams& gate, int head, int channel, float factor = 1.0F) {
     const auto [rate, bias] = GateChannel::load(gate, head, channel);
-    const auto in_bits = [](float negative) { return max_or_nan(kLog2E * negative, -FLT_MAX); };
-    if (gate.form == GateForm::kSoftplus) return {.bias = kLog2E * bias, .weight = -rate};
-    if (gate.form == GateForm::kBounded) return {bias, in_bits(-rate), in_bits(gate.lower_bound)};
-    return {.weight = kLog2E};
-  }
-
-  // `bits` grows by the factor.
-  HW_DEVICE ChannelGate times(float factor) const {
-    return {bias, gain, max_or_nan(factor * weight, -FLT_MAX)};
+    const auto finite = [](float negative) { return max_or_nan(negative, -FLT_MAX); };
+    if (gate.form == GateForm::kSoftplus) return {.bias = kLog2E * bias, .weight = finite(-factor * rate)};
+    if (gate.form == GateForm::kNone) return {.weight = factor * kLog2E};
+    const float weight = finite(factor * kLog2E * gate.lower_bound);
+    return {bias, finite(-kLog2E * rate), weight, -reciprocal(fminf(fmaxf(-weight, 1.0F / kHuge), kHuge))};
   }
 
   HW_DEVICE LogDecay unclamped(GateForm form, float raw) const {
@@ -70,10 +70,11 @@ struct alignas(16) ChannelGate {
   HW_DEVICE LogDecay bounded(float raw) const {
     const float x = raw + bias;
     const float e = exp2_fast(gain * x);
-    const float s = reciprocal(1.0F + e);
+    const float bits = reciprocal(fmaf(e, per_weight, per_weight));
+    const float s = bits * per_weight;               // the sigmoid
     const float rest = e < 1.0F ? e * s : 1.0F - s;  // 1 - s, without cancellation or inf x 0
     const float slope = s * rest * (-kLn2 * gain) * (kLn2 * weight);
-    return {weight * s, {slope, slope == 0.0F ? 0.0F : slope * x}};
+    return {bits, {slope, slope == 0.0F ? 0.0F : slope * x}};
   }
 };
 
@@ -87,9 +88,8 @@ struct GateTable {
     const int padded_dim = min(padded_key_dim(problem.key_dim), kChannels);
 #pragma unroll 1
     for (int channel = thread; channel < padded_dim; channel += threads) {
-      channels[channel] = channel < problem.key_dim
-                              ? ChannelGate::load(problem.gate, head, channel).times(kFactor)
-                              : ChannelGate{};
+      channels[channel] =
+          channel < problem.key_dim ? ChannelGate::load(problem.gate, head, channel, kFactor) : ChannelGate{};
     }
   }
 };

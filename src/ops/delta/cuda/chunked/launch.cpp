@@ -2,6 +2,7 @@
 #include "cuda/launch.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cuda/tensor_map.h"
 #include "ops/delta/cuda/chunked/buffers.h"
@@ -49,31 +50,48 @@ void launch_for_device(const ScanParams& params, cudaStream_t stream) {
   });
 }
 
-// With segments it takes three kernels: their summaries, the chain, and the scan from the chained states.
-void scan(ScanParams params, const Segments& segments, cudaStream_t stream) {
-  if (segments.length != 0) {
-    ScanParams summarizing = scan_of(params.problem, params.input.view, {});
-    summarizing.reverse = params.reverse;
-    summarizing.last_state = segments.summaries;
-    summarizing.segment = params.segment = segments.length;
-    summarizing.summarize = true;
-    launch_for_device(summarizing, stream);
-    chain_segments(summarizing, params.first_state, params.last_state, stream);
-    params.first_state = segments.summaries;
+// The scan whose last states are the summaries, or their B.
+ScanParams summarizing_scan(const ScanParams& scan, const Summaries& summaries) {
+  ScanParams params = scan_of(scan.problem, scan.input.view, {});
+  params.segment = summaries.segment;
+  params.summary = summary_of(scan.problem);
+  params.last_state = summaries.matrices;
+  if (params.summary == Summary::kDirect) {
+    params.reverse = scan.reverse;
+    params.identity_column = summaries.b_column;
+    return params;
+  }
+  params.reverse = !scan.reverse;
+  params.output = summaries.weights;
+  params.remainders = summaries.remainders;
+  params.last_state.data = summaries.matrices.at<float>(0, 0, 0, summaries.b_column);
+  std::swap(params.last_state.stride[2], params.last_state.stride[3]);
+  // k comes from L2 the second time, and q might hold a NaN that must not reach the state.
+  if (!params.has_queries()) params.operands[kOperandQ] = params.operands[kOperandA];
+  return params;
+}
+
+void scan(ScanParams params, const Summaries& summaries, cudaStream_t stream) {
+  if (summaries.segment != 0) {
+    launch_for_device(summarizing_scan(params, summaries), stream);
+    if (summary_of(params.problem) == Summary::kTransposed) gather_inputs(params, summaries, stream);
+    chain_segments(params, summaries, stream);
+    params.segment = summaries.segment;
+    params.first_state = summaries.matrices;
     params.last_state = {};
   }
   launch_for_device(params, stream);
 }
 
 void scan_forward(const Problem& problem, const Forward& results, const Saved& saved,
-                  const Segments& segments, cudaStream_t stream) {
+                  const Summaries& summaries, cudaStream_t stream) {
   ScanParams params = scan_of(problem, problem.v, results.o);
   params.first_state = problem.initial_state;
   params.last_state = results.final_state;
   params.checkpoints = saved.states;
   params.errors = saved.errors;
   params.remainders = saved.remainders;
-  scan(params, segments, stream);
+  scan(params, summaries, stream);
 }
 
 void scan_in_reverse(const Problem& problem, const Backward& gradients, const Scratch& scratch,
@@ -86,7 +104,7 @@ void scan_in_reverse(const Problem& problem, const Backward& gradients, const Sc
   params.errors = scratch.d_errors;
   params.scales = scratch.scales;
   params.remainders = scratch.remainders;
-  scan(params, scratch.segments, stream);
+  scan(params, scratch.summaries, stream);
 }
 
 }  // namespace
@@ -100,7 +118,7 @@ bool supports(const Problem& problem) {
 void forward(const Problem& problem, const Forward& results, const Execution& execution) {
   Arena arena(execution.workspace.data);
   scan_forward(problem, results, results.saved != nullptr ? Saved::at(results.saved, problem) : Saved{},
-               Segments::take(arena, problem), stream_of(execution));
+               take_summaries(arena, problem), stream_of(execution));
 }
 
 void backward(const Problem& problem, const Backward& gradients, const Execution& execution) {
@@ -109,7 +127,7 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
   const bool has_saved = gradients.saved != nullptr;
   const Scratch scratch(arena, problem, has_saved);
   const Saved saved = has_saved ? Saved::at(gradients.saved, problem) : scratch.recomputed;
-  if (!has_saved) scan_forward(problem, {}, saved, scratch.segments, stream);
+  if (!has_saved) scan_forward(problem, {}, saved, scratch.summaries, stream);
   scan_in_reverse(problem, gradients, scratch, stream);
 
   const Operands d_operands = order_operands(problem, gradients.dq, gradients.dk, gradients.da, gradients.db);

@@ -22,6 +22,8 @@ inline constexpr int kPanel = 64;  // heads are padded to whole panels of this m
 
 HW_HOST_DEVICE int count_panels(const Problem& problem) { return ceil_div(problem.key_dim, kPanel); }
 
+HW_HOST_DEVICE int whole_quads(int count) { return ceil_div(count, 4) * 4; }
+
 // The key dimension for which a scan is compiled.
 constexpr int padded_key_dim(int key_dim) {
   return key_dim <= 128 ? ceil_div(key_dim, kPanel) * kPanel : 256;
@@ -31,6 +33,12 @@ constexpr int padded_key_dim(int key_dim) {
 // group fit on a multiprocessor. KDA's gate is too dear to be prepared twice for wide values.
 constexpr int most_groups(Rule rule, int key_dim) {
   return key_dim > 128 || (rule != Rule::kKda && key_dim <= kPanel) ? 1 : 2;
+}
+
+// The number of the first block of a sequence's segment.
+HW_HOST_DEVICE std::int64_t first_block_of(const Sequences& sequences, const Block& segment) {
+  return sequences.first_block(segment.sequence, kBlock) +
+         (segment.span.begin - sequences.span(segment.sequence).begin) / kBlock;
 }
 
 // One bf16 state for each block and head, as the 16 x 16 operands that a scan's warps hold: [value, key,
@@ -76,6 +84,21 @@ struct Remainders {
 enum : std::uint8_t { kOperandA, kOperandQ, kOperandB, kOperandK, kMostOperands };
 using Operands = std::array<TokenView, kMostOperands>;
 
+// A segment of a scan turns the state S that enters it into A + B S. There are two ways to find A and B.
+enum class Summary : std::uint8_t {
+  kNone,
+  // The same scan, from [0 | I] with the input [X | 0], ends as [A | B].
+  kDirect,
+  // The scan in the other direction, from I with no input, ends as B^T. Its output U gives A = U^T X.
+  kTransposed,
+};
+
+// A transposed summary is half as wide, which gains nothing with narrow keys. It would also round DPLR's v
+// twice, which a direct one never does.
+inline Summary summary_of(const Problem& problem) {
+  return problem.rule != Rule::kDplr && problem.key_dim > kPanel ? Summary::kTransposed : Summary::kDirect;
+}
+
 // A scan turns v into o, or in reverse o's gradient into v's. Every result may be absent.
 struct ScanParams {
   Problem problem;
@@ -92,12 +115,11 @@ struct ScanParams {
   // If not 0, the sequences are cut into segments of this many tokens, and the states above are the
   // segments'.
   int segment = 0;
-  // If so, a segment starts from [0 | I] with values [V | 0], and ends as its summary. Its rows are
-  // contiguous, and whole pieces of four.
-  bool summarize = false;
+  Summary summary = Summary::kNone;
+  int identity_column = 0;  // where I starts in a summary's first state
 
-  // A forward summary has no use for them.
-  HW_HOST_DEVICE bool has_queries() const { return reverse || !summarize; }
+  // In reverse they meet only the input.
+  HW_HOST_DEVICE bool has_queries() const { return !(reverse && summary == Summary::kTransposed); }
 
   // A sequence's or a segment's rows in the two states.
   HW_HOST_DEVICE std::int64_t first_row(int state) const {
@@ -107,10 +129,24 @@ struct ScanParams {
     return segment == 0 ? problem.pool.write.of(state) : state;
   }
 
-  HW_HOST_DEVICE int identity_column() const { return ceil_div(problem.value_dim, kPanel) * kPanel; }
-  HW_HOST_DEVICE int state_columns() const {
-    return summarize ? identity_column() + ceil_div(problem.key_dim, 4) * 4 : problem.value_dim;
+  // The rows of B are written in whole quads.
+  HW_HOST_DEVICE int state_rows() const {
+    return summary == Summary::kTransposed ? whole_quads(problem.key_dim) : problem.key_dim;
   }
+  HW_HOST_DEVICE int state_columns() const {
+    if (summary == Summary::kNone) return problem.value_dim;
+    return summary == Summary::kDirect ? identity_column + whole_quads(problem.key_dim) : problem.key_dim;
+  }
+};
+
+struct Summaries {
+  int segment = 0;   // tokens; 0 if the sequences are scanned whole
+  View matrices;     // fp32 [A | B] for each segment and head, in contiguous rows
+  int b_column = 0;  // A's columns up to here are zeros, as are B's up to a whole quad
+
+  // For transposed summaries: U in bf16, and the remainders of its split chunks.
+  TokenView weights;
+  Remainders remainders;
 };
 
 // What one panel of key channels adds to a token's gradients under the gated delta rule.
@@ -149,9 +185,11 @@ struct GradientParams {
 template <Rule kRule, bool kHopper>
 void launch_scan(const ScanParams& params, cudaStream_t stream);
 
-// Takes the scan that wrote the summaries, and leaves in their place the state that enters each segment.
-void chain_segments(const ScanParams& summarizing, const View& first_state, const View& last_state,
-                    cudaStream_t stream);
+// Makes each A of that scan's transposed summaries.
+void gather_inputs(const ScanParams& scan, const Summaries& summaries, cudaStream_t stream);
+
+// Leaves in each A's place the state that enters the segment, and writes the scan's last state.
+void chain_segments(const ScanParams& scan, const Summaries& summaries, cudaStream_t stream);
 
 // After both scans: every gradient but dV and the initial state's.
 template <Rule kRule>

@@ -4,6 +4,8 @@
 // value columns of one head's S through the segments, 16 keys to a warp, and overwrites each A with the S
 // that enters there. The product has split operands, but for B's diagonal, which stays in fp32: so a state
 // that is only kept or only decays loses nothing.
+#include <algorithm>
+
 #include "cuda/launch.h"
 #include "cuda/split.cuh"
 #include "ops/delta/cuda/chunked/params.h"
@@ -12,10 +14,6 @@ namespace headwater::delta::cuda::chunked {
 namespace {
 
 using namespace headwater::cuda;
-
-constexpr int kMostThreads = kMaxHeadDim / kFragmentSize * kWarpSize;
-constexpr int kBatch = 8;  // fragments of B whose loads are in flight together
-constexpr int kBatchKeys = kBatch * kFragmentSize;
 
 using Entering = Split<HalfTile<kMaxHeadDim, kFragmentSize>>;
 
@@ -29,14 +27,20 @@ HW_DEVICE int own_column(int element) { return lane_id() % 4 * 4 + Fragment::col
 // A warp's rows of one summary. Past the last key they are zeros.
 class SummaryRows {
  public:
-  HW_DEVICE SummaryRows(const ScanParams& scan, std::int64_t segment, int head)
+  HW_DEVICE SummaryRows(const Summaries& summaries, int keys, std::int64_t segment, int head)
       : key_(own_key(0)),
         column_(own_column(0)),
-        keys_(scan.problem.key_dim),
-        b_(scan.identity_column()),
-        width_(scan.state_columns()),
-        rows_{scan.last_state.at<float>(segment, head, key_, column_),
-              scan.last_state.at<float>(segment, head, key_ + 2, column_)} {}
+        keys_(keys),
+        b_(summaries.b_column),
+        width_(b_ + whole_quads(keys)),
+        first_(summaries.matrices.at<float>(segment, head, key_, column_)) {}
+
+  // Those of the summary that lies so many floats further.
+  HW_DEVICE SummaryRows operator+(std::int64_t floats) const {
+    SummaryRows rows = *this;
+    rows.first_ += floats;
+    return rows;
+  }
 
   HW_DEVICE Fragment load(int column) const {
     PerColumn rows[2] = {};
@@ -50,7 +54,9 @@ class SummaryRows {
     });
   }
 
-  HW_DEVICE Fragment load_b(int key) const { return load(b_ + key); }
+  HW_DEVICE void fetch_b(float4& to, int r, int key, bool exists) const {
+    copy_async(reinterpret_cast<uint4*>(&to), element(r, b_ + key), exists && has(r, b_ + key));
+  }
 
   HW_DEVICE PerRow diagonal_of_b() const {
     PerRow diagonal;
@@ -59,44 +65,79 @@ class SummaryRows {
   }
 
  private:
+  HW_DEVICE bool has(int r, int column) const { return key_ + 2 * r < keys_ && column < width_ - column_; }
+  HW_DEVICE float* element(int r, int column) const { return first_ + 2 * r * width_ + column; }
+
   template <typename F>
   HW_DEVICE void for_each_row(int column, F f) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (key_ + 2 * r < keys_ && column < width_ - column_) f(r, rows_[r][column]);
+      if (has(r, column)) f(r, *element(r, column));
     }
   }
 
   int key_, column_;  // the lane's first
   int keys_, b_, width_;
-  float* rows_[2];
+  float* first_;
 };
 
-// B S, less its diagonal's share. `entering` is whole only after the barrier in here.
-HW_DEVICE Fragment mix(const SummaryRows& rows, const Entering& entering, int keys) {
-  const int own = warp_id() * kFragmentSize;
-  const Fragment off_diagonal = with_diagonal(generate([](int) { return 1.0F; }), {});
-  Fragment sums[2];
-#pragma unroll 1
-  for (int first = 0; first < keys; first += kBatchKeys) {
-    Fragment b[kBatch];
-#pragma unroll
-    for (int n = 0; n < kBatch; ++n) b[n] = rows.load_b(first + n * kFragmentSize);
-    __syncthreads();
-#pragma unroll
-    for (int n = 0; n < kBatch; ++n) {
-      const int key = first + n * kFragmentSize;
-      if (key == own) b[n] = b[n] * off_diagonal;
-      multiply(sums[n % 2], Fine::round(b[n]), load_transposed<Right>(entering, key));
-    }
-  }
-  return generate([&](int i) { return sums[0][i] + sums[1][i]; });
-}
+// A warp's rows of B, in the order of their use. They pass through a queue in shared memory, where each lane
+// has places of its own. Loads to registers cannot run a link ahead: a wait for one is a wait for later ones.
+template <int kFragments, int kDepth>
+class Transitions {
+ public:
+  using Queue = float4[kDepth][2][kFragments * kWarpSize];
 
-__global__ __launch_bounds__(kMostThreads, 1) void chain_kernel(const __grid_constant__ ScanParams scan,
-                                                                View first_state, View last_state) {
-  // With two, no one still reads the one that is written next.
-  auto& states = pinned_shared_memory<Entering[2]>();
+  HW_DEVICE Transitions(Queue& queue, const SummaryRows& first, bool exists) : queue_(queue) {
+#pragma unroll
+    for (int n = 0; n < kDepth; ++n) request(first, n, exists);
+  }
+
+  // B S, less its diagonal's share.
+  HW_DEVICE Fragment mix(const SummaryRows& rows, const SummaryRows& next, bool has_next,
+                         const Entering& entering) {
+    const int own = warp_id();
+    const Fragment off_diagonal = with_diagonal(generate([](int) { return 1.0F; }), {});
+    Fragment sums[2];
+#pragma unroll
+    for (int n = 0; n < kFragments; ++n) {
+      wait_for_copy_groups<kDepth - 1>();
+      const PerColumn two[] = {reinterpret_cast<PerColumn&>(place(n, 0)),
+                               reinterpret_cast<PerColumn&>(place(n, 1))};
+      Fragment b = generate([&](int i) { return two[Fragment::row_slot(i)][i]; });
+      if (n == own) b = b * off_diagonal;
+      multiply(sums[n % 2], Fine::round(b), load_transposed<Right>(entering, n * kFragmentSize));
+      n + kDepth < kFragments ? request(rows, n + kDepth, true)
+                              : request(next, n + kDepth - kFragments, has_next);
+    }
+    return generate([&](int i) { return sums[0][i] + sums[1][i]; });
+  }
+
+ private:
+  HW_DEVICE float4& place(int n, int row) const { return queue_[n % kDepth][row][threadIdx.x]; }
+
+  HW_DEVICE void request(const SummaryRows& rows, int n, bool exists) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) rows.fetch_b(place(n, r), r, n * kFragmentSize, exists);
+    commit_copies();
+  }
+
+  Queue& queue_;
+};
+
+template <int kFragments>
+struct Shared {
+  using Rows = Transitions<kFragments, std::min(kFragments, 64 / kFragments)>;
+
+  Entering states[2];  // With two, no one still reads the one that is written next.
+  typename Rows::Queue queue;
+};
+
+// For up to kFragments * 16 keys.
+template <int kFragments>
+__global__ __launch_bounds__(kFragments* kWarpSize) void chain_kernel(
+    const __grid_constant__ ScanParams scan, const __grid_constant__ Summaries summaries) {
+  auto& [states, queue] = pinned_shared_memory<Shared<kFragments>>();
   const Problem& problem = scan.problem;
   const unsigned slices = ceil_div(problem.value_dim, kFragmentSize);
   const std::int64_t sequence = blockIdx.x / slices / problem.value_heads;
@@ -112,34 +153,43 @@ __global__ __launch_bounds__(kMostThreads, 1) void chain_kernel(const __grid_con
   };
 
   Fragment s;
-  if (const View from = slot_of(first_state, problem.pool.read.of(sequence)))
+  if (const View from = slot_of(scan.first_state, problem.pool.read.of(sequence)))
     for_each_element(from, [&](int i, std::int64_t offset) { s[i] = load_float(from, offset); });
-  const int segments = ceil_div<std::int64_t>(problem.sequences.span(sequence).length, scan.segment);
-  const std::int64_t first = problem.sequences.first_block(sequence, scan.segment);
+  const int segments = ceil_div<std::int64_t>(problem.sequences.span(sequence).length, summaries.segment);
+  const std::int64_t first = problem.sequences.first_block(sequence, summaries.segment);
+  const std::int64_t link = (scan.reverse ? -1 : 1) * summaries.matrices.stride[0];
+  SummaryRows rows(summaries, problem.key_dim, first + (scan.reverse ? segments - 1 : 0), head);
+  typename Shared<kFragments>::Rows transitions(queue, rows, segments > 0);
 #pragma unroll 1
-  for (int step = 0; step < segments; ++step) {
-    const SummaryRows rows(scan, first + (scan.reverse ? segments - 1 - step : step), head);
+  for (int step = 0; step < segments; ++step, rows = rows + link) {
     const Fragment a = rows.load(first_value);
     const PerRow kept = rows.diagonal_of_b();
     store(Fine::round(s), states[step % 2], first_key);
-    const Fragment mixed = mix(rows, states[step % 2], problem.key_dim);
+    __syncthreads();
+    const Fragment mixed = transitions.mix(rows, rows + link, step + 1 < segments, states[step % 2]);
     rows.store(first_value, s);
     s = generate([&](int i) { return fmaf(kept[i], s[i], a[i] + mixed[i]); });
   }
-  if (const View to = slot_of(last_state, problem.pool.write.of(sequence)))
+  wait_for_copies();
+  if (const View to = slot_of(scan.last_state, problem.pool.write.of(sequence)))
     for_each_element(to, [&](int i, std::int64_t offset) { store_float(to, offset, s[i]); });
 }
 
 }  // namespace
 
-void chain_segments(const ScanParams& summarizing, const View& first_state, const View& last_state,
-                    cudaStream_t stream) {
-  const Problem& problem = summarizing.problem;
-  launch(chain_kernel,
-         {"the delta rule's chain",
-          problem.sequences.count * problem.value_heads * ceil_div(problem.value_dim, kFragmentSize),
-          ceil_div(problem.key_dim, kBatchKeys) * kBatch * kWarpSize, 2 * sizeof(Entering), stream},
-         summarizing, first_state, last_state);
+void chain_segments(const ScanParams& scan, const Summaries& summaries, cudaStream_t stream) {
+  const Problem& problem = scan.problem;
+  const auto launch_for = [&]<int kFragments>() {
+    static_assert(sizeof(Shared<kFragments>) <= kPortableSharedBytes);
+    launch(chain_kernel<kFragments>,
+           {"the delta rule's chain",
+            problem.sequences.count * problem.value_heads * ceil_div(problem.value_dim, kFragmentSize),
+            kFragments * kWarpSize, sizeof(Shared<kFragments>), stream},
+           scan, summaries);
+  };
+  const int key_dim = padded_key_dim(problem.key_dim);
+  if (key_dim == 64) return launch_for.operator()<4>();
+  key_dim == 128 ? launch_for.operator()<8>() : launch_for.operator()<16>();
 }
 
 }  // namespace headwater::delta::cuda::chunked

@@ -24,25 +24,26 @@ class DplrStep {
   //   R = Ah S + Lak V      E = T R      O = scale Qh S + W R + Mqk V      S' = decay S + Bw^T E + Kw^T V
   template <typename AnyState>
   static HW_DEVICE void forward(AnyState& state, Slot<Rule>& slot, int chunk) {
-    const bool split = slot.split;
     const Left v = as_bf16<T>(state.load_input(slot));
     Fragment reads[2];
     multiply(reads[0], v, load<Right>(slot.mixers[1].matrices));
-    state.read_and_decay(reads, slot, kOperandA);
+    state.start_reads(reads, slot, kOperandA);
+    state.template decay<kOperandA>(reads, slot, slot.care.thorough);
     finish_products(reads);
 
     const Fragment o = reads[1] * state.scale();
-    split ? write_forward<Fine>(state, slot, chunk, reads[0], o, v)
-          : write_forward<Coarse>(state, slot, chunk, reads[0], o, v);
+    slot.care.split ? write_forward<Fine>(state, slot, chunk, reads[0], o, v)
+                    : write_forward<Coarse>(state, slot, chunk, reads[0], o, v);
   }
 
   //   dE = T^T Bw dS' + W^T dO      dV = Kw dS' + Mqk^T dO + Lak^T dE
   //   dS = decay dS' + scale Qh^T dO + Ah^T dE
   template <typename AnyState>
   static HW_DEVICE void backward(AnyState& state, Slot<Rule>& slot, int chunk) {
-    const bool split = slot.split;
+    const bool split = slot.care.split;
     Fragment reads[2];
-    state.read_and_decay(reads, slot, Rule::kToEnd, split);
+    state.start_reads(reads, slot, Rule::kToEnd, split);
+    state.template decay<Rule::kToEnd>(reads, slot, slot.care.thorough);
     const Left d_o = state.load_input(slot);
     finish_products(reads);
 
@@ -91,7 +92,7 @@ class DplrStep {
 
     state.begin_writes();
     state.add_writes(d_output, slot, kOperandQ);
-    state.add_writes(d_read, slot, kOperandA);
+    state.add_error_reads(d_read, slot);
     commit_products();
     state.emit_output(slot, chunk);
     state.template emit_errors<Precision>(slot, d_errors, chunk);
@@ -133,13 +134,13 @@ struct Dplr : DplrLayout {
     Factors& factors = slot.factors;
     factors.own_b.set_to_diagonal(qb);
     factors.own_k.set_to_diagonal(qk);
-    const bool split = choose_precision(Likeness(ab, problem.key_dim), slot, params, job, step);
+    const Care care = choose_care(Likeness(ab, problem.key_dim), slot, params, job, step);
 
     DplrScores scores;
 #pragma unroll 1
     for (int p = 0; p < kPanels; ++p) {
       const float2 total = sum_log_decays(slot.panels[p] + kGate, problem.g.dtype);
-      prepare_panel(slot, p, scores, total, job.length_at(step), split, problem.key_rate);
+      prepare_panel(slot, p, scores, total, job.length_at(step), care, problem.key_rate);
     }
 
     const float scale = problem.scale;
@@ -147,7 +148,7 @@ struct Dplr : DplrLayout {
     store(Fine::round(up_to_diagonal(with_diagonal(scores.q[1], factors.own_k.load_rows()) * scale)),
           slot.mixers[1].matrices, kChunk);
     solve(below_diagonal(scores.a[0]),
-          up_to_diagonal(with_diagonal(scores.q[0], factors.own_b.load_rows()) * scale), split,
+          up_to_diagonal(with_diagonal(scores.q[0], factors.own_b.load_rows()) * scale), care.split,
           slot.mixers[0]);
   }
 };

@@ -11,11 +11,12 @@ namespace headwater::delta::cuda::chunked {
 struct DplrLayout {
   static constexpr int kWriters = 2;
   static constexpr int kOperands = 4;
-  static constexpr int kStrips = 6;
+  static constexpr int kStrips = 7;
 
   static constexpr int kGate = 4;           // two strips, where the raw gate arrives and G waits
   static constexpr int kToEnd = kOperandB;  // b and k, decayed to the chunk's end
   static constexpr int kLow = 4;            // for a split chunk, their remainders
+  static constexpr int kReaderLow = 6;      // and a's
 };
 
 // Each reader's products with each writer, decayed from token j to token i. Only the part below the diagonal
@@ -137,14 +138,17 @@ HW_DEVICE void apply_decays(Strip* panel, Strip* scratch, float2 total) {
       };
       const float2 from_start = power_of_two(g[i]);
       const float2 to_end = power_of_two(total - g[i]);
-      results[kOperandA].x[i] = narrow_pair(own(kOperandA) * previous);
+      const auto set = [&](int high, int low, float2 x) {
+        results[high].x[i] = narrow_pair(x);
+        results[low].x[i] = narrow_pair(x - unpack<bf16>(narrow_pair(x)));
+      };
+      set(kOperandA, Layout::kReaderLow, own(kOperandA) * previous);
       results[kOperandQ].x[i] = narrow_pair(own(kOperandQ) * from_start);
       previous = from_start;
 #pragma unroll
       for (int w = 0; w < kWriters; ++w) {
         const float2 decayed = own(kOperandB + w) * to_end;
-        results[Layout::kToEnd + w].x[i] = narrow_pair(decayed);
-        results[Layout::kLow + w].x[i] = narrow_pair(decayed - unpack<bf16>(narrow_pair(decayed)));
+        set(Layout::kToEnd + w, Layout::kLow + w, decayed);
         undone[w].x[i] = narrow_pair(decayed * undo_total);
       }
     }
@@ -156,10 +160,32 @@ HW_DEVICE void apply_decays(Strip* panel, Strip* scratch, float2 total) {
   __syncwarp();
 }
 
+// From the split strips of a mild panel, which apply_decays() has left.
+template <typename Rule>
+HW_DEVICE void add_split_scores(DplrScores& scores, const Slot<Rule>& slot, int index) {
+  const Strip* const panel = slot.panels[index];
+#pragma unroll 1
+  for (int channel = 0; channel < kPanel; channel += kFragmentSize) {
+    const auto split = [&](int high, int low) {
+      return Split<Left>{load<Left>(panel[high], 0, channel), load<Left>(panel[low], 0, channel)};
+    };
+    const PerColumn decay = slot.factors.decay.load(index * kPanel + channel);
+#pragma unroll
+    for (int w = 0; w < Rule::kWriters; ++w) {
+      const Fragment to_end = widen(split(Rule::kToEnd + w, Rule::kLow + w));
+      const Split<Left> undone =
+          Fine::round(generate([&](int i) { return __fdividef(to_end[i], decay[i]); }));
+      const Split<Right> columns{as_right(undone.high), as_right(undone.low)};
+      multiply(scores.a[w], split(kOperandA, Rule::kReaderLow), columns);
+      multiply(scores.q[w], load<Left>(panel[kOperandQ], 0, channel), columns);
+    }
+  }
+}
+
 // With G parked, and `total` its last. It also sets the panel's decay over the whole chunk.
 template <typename Rule>
 HW_DEVICE void prepare_panel(Slot<Rule>& slot, int index, DplrScores& scores, float2 total, int length,
-                             bool split, bool key_rate) {
+                             Care care, bool key_rate) {
   using T = typename Rule::Element;
   Strip* const panel = slot.panels[index];
   Strip* const scratch = &slot.mixers[0].scratch;  // a strip for each writer
@@ -169,11 +195,11 @@ HW_DEVICE void prepare_panel(Slot<Rule>& slot, int index, DplrScores& scores, fl
   const bool mild = is_mild(fminf(total.x, total.y));
   if (!mild) add_tree_scores<T>(scores, panel, scratch, key_rate);
   const auto apply = [&]<bool kKeyRate>() {
-    split ? apply_decays<T, Fine, kKeyRate>(panel, scratch, total)
-          : apply_decays<T, Coarse, kKeyRate>(panel, scratch, total);
+    care.split ? apply_decays<T, Fine, kKeyRate>(panel, scratch, total)
+               : apply_decays<T, Coarse, kKeyRate>(panel, scratch, total);
   };
   key_rate ? apply.template operator()<true>() : apply.template operator()<false>();
-  if (mild) scores.add(panel, scratch);
+  if (mild) care.thorough ? add_split_scores(scores, slot, index) : scores.add(panel, scratch);
   __syncwarp();  // all have read the scratch
 }
 

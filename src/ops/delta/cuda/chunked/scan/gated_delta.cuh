@@ -29,6 +29,7 @@ struct GatedDelta {
   static constexpr int kWriters = 1;
   static constexpr int kToEnd = kOperandA;  // the decay to the end is in the scales
   static constexpr int kLow = 2;            // what converting took from k
+  static constexpr int kReaderLow = kLow;
   static constexpr int kStrips = kConverts ? 3 : 2;
 
   struct Factors {
@@ -64,7 +65,7 @@ struct GatedDelta {
     // beta.
     Likeness likeness(scales.full_l(kk), params.problem.key_dim);
     likeness.delicate |= likeness.narrow;
-    const bool split = choose_precision(likeness, slot, params, job, step);
+    const bool split = choose_care(likeness, slot, params, job, step).split;
     const Fragment decay = decay_between_tokens(g);
     solve(scales.minus_l(kk * decay), scales.m(qk * decay), split, slot.mixers[0]);
 

@@ -53,8 +53,7 @@ HW_DEVICE Job find_job(const ScanParams& params, int groups) {
   const int head = static_cast<int>(blockIdx.x / slices % problem.value_heads);
   const int first_value = static_cast<int>(blockIdx.x % slices) * groups * kPanel;
   return {.state = static_cast<int>(state),
-          .first_block = static_cast<int>(sequences.first_block(part.sequence, kBlock) +
-                                          (span.begin - sequences.span(part.sequence).begin) / kBlock),
+          .first_block = static_cast<int>(first_block_of(sequences, part)),
           .batch = static_cast<int>(span.batch),
           .begin = static_cast<int>(span.begin),
           .length = static_cast<int>(span.length),

@@ -35,13 +35,14 @@ struct Kda : KdaLayout {
       multiply<T>(kk, k, as_right(k));
     });
     scales.set_keys(diagonal(kk), beta.floats()[0], problem);
-    const bool split =
-        choose_precision(Likeness(scales.full_l(kk), problem.key_dim), slot, params, job, step);
+    const Care chosen = choose_care(Likeness(scales.full_l(kk), problem.key_dim), slot, params, job, step);
+    const Care care{for_all(chosen.split), for_all(chosen.thorough)};
 
-    const KdaScores scores = prepare_panels(slot, table, params, job.length_at(step), for_all(split));
+    const KdaScores scores = prepare_panels(slot, table, params, job.length_at(step), care);
     scales.set_queries(sum_over_columns(scores.q_squares), params, job, step);
+    if (care.thorough) scales.restore_lengths(sum_over_columns(scores.k_squares), diagonal(scores.kk));
     solve(scales.minus_l(scores.kk), scales.m(with_diagonal(scores.qk, sum_over_columns(scores.own_qk))),
-          split, slot.mixers[0]);
+          care.split, slot.mixers[0]);
   }
 
  private:
@@ -50,7 +51,7 @@ struct Kda : KdaLayout {
   }
 
   static HW_DEVICE KdaScores prepare_panels(Slot<Kda>& slot, const Table& table, const ScanParams& params,
-                                            int length, bool split) {
+                                            int length, Care care) {
     const Problem& problem = params.problem;
     const ChannelGate* const own = table.channels + Fragment::row(0);
     KdaScores scores;
@@ -67,13 +68,17 @@ struct Kda : KdaLayout {
 
     // Loops of their own take time to compile, so only the usual chunks get them, and only on Hopper.
     constexpr DType kUsual = std::is_same_v<T, bf16> ? DType::kBFloat16 : DType::kFloat16;
-    if (kHasWgmma && kPanels <= 2 && length == kChunk && !split && problem.g.dtype == kUsual) {
+    const bool usual = kHasWgmma && kPanels <= 2 && length == kChunk && problem.g.dtype == kUsual;
+    if (care.thorough) {
+      run({problem.g.dtype, length, {true, true}, true}, problem.gate.form);
+    } else if (usual && (kPanels == 2 || !care.split)) {
       with_gate_form(problem.gate.form, [&](GateForm form) {
-        params.has_queries() ? run({kUsual, kChunk, false, true}, form)
-                             : run({kUsual, kChunk, false, false}, form);
+        if (kPanels == 2 && care.split) return run({kUsual, kChunk, {true, false}, true}, form);
+        if (kPanels == 2 && !params.has_queries()) return run({kUsual, kChunk, {}, false}, form);
+        run({kUsual, kChunk, {}, true}, form);
       });
     } else {
-      run({problem.g.dtype, length, split, true}, problem.gate.form);
+      run({problem.g.dtype, length, {care.split, false}, true}, problem.gate.form);
     }
     return scores;
   }

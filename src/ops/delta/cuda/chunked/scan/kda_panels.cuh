@@ -14,9 +14,10 @@ struct KdaLayout {
   static constexpr int kOperands = 2;
   static constexpr int kStrips = 4;
 
-  static constexpr int kGate = 2;   // one or two strips, where the raw gate arrives
-  static constexpr int kToEnd = 2;  // k, decayed to the chunk's end
-  static constexpr int kLow = 3;    // for a split chunk, its remainder
+  static constexpr int kGate = 2;             // one or two strips, where the raw gate arrives
+  static constexpr int kToEnd = 2;            // k, decayed to the chunk's end
+  static constexpr int kLow = 3;              // for a split chunk, its remainder
+  static constexpr int kReaderLow = kStrips;  // none: one more strip would cost the spare slot
 };
 
 // What the loop branches on. Branches cost it a fifth, so for the usual chunks the caller makes these
@@ -24,13 +25,14 @@ struct KdaLayout {
 struct ChunkForm {
   DType gate_dtype;
   int length;
-  bool split;
+  Care care;
   bool queries;  // whether anything of q is wanted
 };
 
 struct KdaScores {
   Fragment kk, qk;  // decayed from token j to token i; only the part below the diagonal means anything
   PerRow own_qk, q_squares;  // the lane's share of each token's q . k and q . q
+  PerRow k_squares;          // if thorough, its share of what kk's diagonal would be without rounding
 };
 
 template <typename Rule>
@@ -67,7 +69,7 @@ class KdaPanels {
       const float whole = exp2_fast(logs.exact / kMagnified);
       apply(panel, at, logs, scratch);
       if (stores_decay) decay[channel] = whole;
-      if (form.split && next % kPanel == 0) move_strip(panel[Rule::kLow], scratch);
+      if (form.care.split && next % kPanel == 0) move_strip(panel[Rule::kLow], scratch);
     }
   }
 
@@ -112,12 +114,19 @@ class KdaPanels {
       add_dots(scores.own_qk, q, k);
       add_dots(scores.q_squares, q, q);
     }
+    if (form_.care.thorough) {
+      const Fragment exact = to_end * logs.undo();
+      const Right low = as_right(remainder(exact, narrow(exact)));
+      multiply(scores.kk, reading_k, low);
+      multiply(scores.qk, reading_q, low);
+      if (logs.mild) add_dots(scores.k_squares, k, k);
+    }
 
     __syncwarp();  // all have read what is overwritten
     at.store(reading_k, panel[kOperandA]);
     at.store(narrow(to_end), panel[Rule::kToEnd]);
     if (form_.queries) at.store(reading_q, panel[kOperandQ]);
-    if (form_.split) at.store(remainder(to_end, narrow(to_end)), scratch);
+    if (form_.care.split) at.store(remainder(to_end, narrow(to_end)), scratch);
   }
 
   static HW_DEVICE void add_dots(PerRow& sums, const Fragment& a, const Fragment& b) {

@@ -10,6 +10,7 @@
 //   kPanels, kGroups, kWriters    its shape: panels of keys, warpgroups with state, and 1 or 2 writers
 //   kOperands, kStrips, Factors   what a slot holds
 //   kToEnd, kLow                  the strips of the writers once they are prepared, and of their remainders
+//   kReaderLow                    that of the remainder of the error's reader; kStrips stands for none
 //   Table                         what the block knows of its head's gate
 //   fetch(), prepare()            everything about a chunk that does not depend on the state
 //   Step                          forward() and backward() over a prepared chunk, and if kCarries, carry()
@@ -83,16 +84,17 @@ HW_DEVICE void hold_state(const ScanParams& params, const Job& job, typename Con
       if (++index == Config::kSlots) index = 0, ++round;
     }
   };
-  params.summarize ? state.set_identity() : state.read(params.first_state, params.first_row(job.state));
-  if (job.reverse) {
+  params.summary != Summary::kNone ? state.set_identity()
+                                   : state.read(params.first_state, params.first_row(job.state));
+  if (Config::kHopper && Step::kCarries && !params.has_queries()) {
+    if constexpr (Step::kCarries)
+      for_each_chunk([&](auto& slot, int chunk) { Step::carry(state, slot, chunk); });
+  } else if (job.reverse) {
     for_each_chunk([&](auto& slot, int chunk) {
       if (chunk == job.chunks - 1 || chunk % kChunksPerBlock == kChunksPerBlock - 1)
         state.write_checkpoint(chunk);
       Step::backward(state, slot, chunk);
     });
-  } else if (Config::kHopper && Step::kCarries && params.summarize) {  // only the state is wanted
-    if constexpr (Step::kCarries)
-      for_each_chunk([&](auto& slot, int chunk) { Step::carry(state, slot, chunk); });
   } else {
     for_each_chunk([&](auto& slot, int chunk) {
       if (chunk % kChunksPerBlock == 0) state.write_checkpoint(chunk);

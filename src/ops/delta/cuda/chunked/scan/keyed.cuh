@@ -41,6 +41,15 @@ struct KeyScales {
     __syncwarp();
   }
 
+  // A reader that was rounded to `rounded` of `exact` along its own key gets that back. Otherwise a
+  // reflection would grow or shrink the state, by the same factor at each token with that key.
+  HW_DEVICE void restore_lengths(const PerRow& exact, const PerRow& rounded) {
+    constexpr float kMostRounding = 0x1p-7F;
+    const float factor = __fdividef(spread_diagonal(exact), spread_diagonal(rounded));
+    if (lane_id() < kChunk && fabsf(factor - 1.0F) < kMostRounding) k.at(lane_id()) *= factor;
+    __syncwarp();
+  }
+
   static HW_DEVICE float inverse_norm(const PerRow& squares, const Problem& problem) {
     return problem.qk_l2norm ? rsqrtf(spread_diagonal(squares) + kL2NormEpsilon) : 1.0F;
   }
@@ -55,57 +64,49 @@ struct KeyScales {
 template <typename Rule>
 class KeyedStep {
  public:
-  static constexpr bool kCarries = true;
+  static constexpr bool kCarries = Rule::kPanels > 1;  // narrow keys have direct summaries
 
   //   R = V - r Kh S      E = T R      O = rq Qh S + W R      S' = decay S + Kw^T (c E)
   template <typename AnyState>
   static HW_DEVICE void forward(AnyState& state, Slot<Rule>& slot, int chunk) {
-    const bool split = slot.split;
+    const bool split = slot.care.split;
     Fragment reads[2];
-    state.read_and_decay(reads, slot, kOperandA);
-    const Left given = state.load_input(slot);
-    const PerColumn k_scale = slot.factors.scales.k.load();
-    finish_products(reads);
-
-    const Fragment v = widen<T>(given);
-    const Fragment residual = generate([&](int i) { return v[i] - k_scale[i] * reads[0][i]; });
-    split ? write_forward<Fine>(state, slot, chunk, residual, reads[1])
-          : write_forward<Coarse>(state, slot, chunk, residual, reads[1]);
-  }
-
-  // The same where only the state is wanted.
-  template <typename AnyState>
-  static HW_DEVICE void carry(AnyState& state, Slot<Rule>& slot, int chunk) {
-    if (slot.split) return forward(state, slot, chunk);
-    const KeyScales& scales = slot.factors.scales;
-    Fragment reads[1];
-    state.read_and_decay(reads, slot, kOperandA);
-    const Fragment v = widen<T>(state.load_input(slot));
-    const PerColumn k_scale = scales.k.load(), write = scales.write.load();
-    const Right solved = load<Right>(slot.mixers[0].matrices.high);
-    finish_products(reads);
-
-    Fragment errors = generate([&](int i) { return v[i] - k_scale[i] * reads[0][i]; });
-    multiply(errors, narrow(errors), solved);
-    const Left update = narrow(errors * write);
-    state.begin_writes();
-    state.add_writes(update, slot, Rule::kToEnd);
-    commit_products();
-    state.finish_writes();
+    state.start_reads(reads, slot, kOperandA);
+    split ? finish_forward<Fine>(state, slot, chunk, reads)
+          : finish_forward<Coarse>(state, slot, chunk, reads);
   }
 
   //   dV = T^T (c Kw dS') + W^T dO      dS = decay dS' + Qh^T (rq dO) - Kh^T (r dV)
   template <typename AnyState>
   static HW_DEVICE void backward(AnyState& state, Slot<Rule>& slot, int chunk) {
-    const bool split = slot.split;
+    const bool split = slot.care.split;
     Fragment reads[1];
-    state.read_and_decay(reads, slot, Rule::kToEnd, kRoundsKeys && split);
-    const Left d_o = state.load_input(slot);
+    state.start_reads(reads, slot, Rule::kToEnd, kRoundsKeys && split);
+    split ? finish_backward<Fine>(state, slot, chunk, reads)
+          : finish_backward<Coarse>(state, slot, chunk, reads);
+  }
+
+  // The same for a dO of zero.
+  template <typename AnyState>
+  static HW_DEVICE void carry(AnyState& state, Slot<Rule>& slot, int chunk) {
+    if (slot.care.split) return backward(state, slot, chunk);
+    const KeyScales& scales = slot.factors.scales;
+    Fragment reads[1];
+    state.start_reads(reads, slot, Rule::kToEnd);
+    state.template decay<Rule::kToEnd>(reads, slot, false);
+    const PerColumn k_scale = scales.k.load(), write = scales.write.load();
+    const Right solved = load_transposed<Right>(slot.mixers[0].matrices.high);
     finish_products(reads);
 
-    const Fragment d_errors = reads[0] * slot.factors.scales.write.load();
-    split ? write_backward<Fine>(state, slot, chunk, d_errors, d_o)
-          : write_backward<Coarse>(state, slot, chunk, d_errors, d_o);
+    Fragment dv = reads[0] * write;
+    multiply(dv, narrow(dv), solved);
+    const Left d_read = narrow(generate([&](int i) { return -k_scale[i] * dv[i]; }));
+    state.begin_writes();
+    state.add_error_reads(d_read, slot);
+    commit_products();
+    state.stage_output(slot, dv);
+    state.emit_output(slot, chunk);
+    state.finish_writes();
   }
 
  private:
@@ -113,16 +114,23 @@ class KeyedStep {
   static constexpr bool kRoundsKeys = Rule::kLow < Rule::kStrips;  // and so has their remainders
 
   template <typename Precision, typename AnyState>
-  static HW_DEVICE void write_forward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment errors,
-                                      const Fragment& read) {
+  static HW_DEVICE void finish_forward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment (&reads)[2]) {
     const KeyScales& scales = slot.factors.scales;
+    state.template decay<kOperandA>(reads, slot, Precision::kSplit && slot.care.thorough);
+    const Left given = state.load_input(slot);
+    const PerColumn k_scale = scales.k.load();
+    finish_products(reads);
+
+    const Fragment v = widen<T>(given);
+    Fragment errors = generate([&](int i) { return v[i] - k_scale[i] * reads[0][i]; });
     const auto residual = Precision::round(errors);
     const auto& solved = Precision::part(slot.mixers[0].matrices);
     multiply(errors, residual, load<Right>(solved));
-    Fragment o = read * scales.q.load();
+    Fragment o = reads[1] * scales.q.load();
     multiply(o, residual, load<Right>(solved, kChunk));
     const auto update = Precision::round(errors * scales.write.load());
     state.stage_output(slot, o);
+    if (Precision::kSplit && state.gives_weights()) errors = o;  // whose remainder is wanted instead
 
     state.begin_writes();
     state.add_writes(update, slot, Rule::kToEnd);
@@ -134,9 +142,13 @@ class KeyedStep {
   }
 
   template <typename Precision, typename AnyState>
-  static HW_DEVICE void write_backward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment dv,
-                                       const Left& d_o) {
+  static HW_DEVICE void finish_backward(AnyState& state, Slot<Rule>& slot, int chunk, Fragment (&reads)[1]) {
     const KeyScales& scales = slot.factors.scales;
+    state.template decay<Rule::kToEnd>(reads, slot, Precision::kSplit && slot.care.thorough);
+    const Left d_o = state.load_input(slot);
+    finish_products(reads);
+
+    Fragment dv = reads[0] * scales.write.load();
     const auto& solved = Precision::part(slot.mixers[0].matrices);
     multiply(dv, Precision::round(dv), load_transposed<Right>(solved));
     multiply(dv, as_bf16<T>(d_o), load_transposed<Right>(solved, kChunk));
@@ -147,11 +159,12 @@ class KeyedStep {
 
     state.begin_writes();
     state.add_writes(d_output, slot, kOperandQ);
-    state.add_writes(d_read, slot, kOperandA);
+    state.add_error_reads(d_read, slot);
     commit_products();
     state.emit_output(slot, chunk);
     // The gradient kernel reads dV as T, and rounds that to bf16.
-    if constexpr (Precision::kSplit) state.emit_remainder(slot, dv, as_bf16<T>(narrow<T>(dv)), chunk);
+    if constexpr (Precision::kSplit)
+      state.emit_remainder(slot, dv, state.gives_weights() ? narrow(dv) : as_bf16<T>(narrow<T>(dv)), chunk);
     state.finish_writes();
   }
 };

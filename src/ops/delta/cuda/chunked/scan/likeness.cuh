@@ -9,9 +9,11 @@ namespace headwater::delta::cuda::chunked {
 // The tests take L with its diagonal and without decay: the decay's own gradient cancels even between two
 // alike neighbours.
 struct Likeness {
+  // The steps overshoot so far that they damp no earlier error. A rounded step may even amplify it.
+  bool reflecting;
   // The tokens undo one another's writes, so sums over them cancel, in the scans and the gradient kernel. The
   // measure is the sum of L's squares: about 120 beta^2 / K for random keys, and 120 beta^2 for equal ones.
-  // So it is with steps that overshoot, which damp no earlier error, and among few key channels.
+  // So it is with reflecting steps, and among few key channels.
   bool delicate;
   // The keys span few directions, whatever beta is. A rounded key writes a little into the others, where
   // nothing erases it, so the scans need split operands.
@@ -27,26 +29,30 @@ struct Likeness {
     const PerRow own = holds_diagonal() ? diagonal(l) : PerRow{};
     below = sum_lanes(below);
     const float along = sum_lanes(own.x[0] * own.x[0] + own.x[1] * own.x[1]);
-    delicate = below >= kThreshold || along >= kReflecting || key_dim < kFewKeys;
+    reflecting = along >= kReflecting;
+    delicate = below >= kThreshold || reflecting || key_dim < kFewKeys;
     narrow = below > along;
   }
 };
 
-// Tells the state's warps whether the chunk gets split operands, and returns that. Tells the gradient kernel
-// whether it is delicate.
+// Tells the state's warps how careful to be, and the next kernel whether it needs the chunk's remainders.
+//
+// A transposed summary's state is near the identity, and alike keys read only its small part along them.
 template <typename Rule>
-HW_DEVICE bool choose_precision(const Likeness& likeness, Slot<Rule>& slot, const ScanParams& params,
-                                const Job& job, int step) {
+HW_DEVICE Care choose_care(const Likeness& likeness, Slot<Rule>& slot, const ScanParams& params,
+                           const Job& job, int step) {
   const bool split = likeness.delicate || likeness.narrow;
+  const bool weighs = params.summary == Summary::kTransposed;
+  const Care care{split, likeness.reflecting || (split && weighs)};
   if (lane_id() == 0) {
-    slot.split = split;
+    slot.care = care;
     if (params.remainders.flags != nullptr && job.first_value == 0) {
       const int chunk = job.chunk_at(step);
       params.remainders.present(job.first_block + chunk / kChunksPerBlock,
-                                job.head)[chunk % kChunksPerBlock] = likeness.delicate;
+                                job.head)[chunk % kChunksPerBlock] = weighs ? split : likeness.delicate;
     }
   }
-  return split;
+  return care;
 }
 
 }  // namespace headwater::delta::cuda::chunked

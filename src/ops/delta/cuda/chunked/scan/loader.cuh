@@ -17,11 +17,13 @@ struct Sources {
   Source of_panel[kOperands + 1] = {};  // in the order of their strips, with g last
   Source input;
   int panel_strips = kOperands;
+  int input_column;  // for a transposed summary it lies past the tensor's end, where all is zero
 
   // describe(tensor, heads) makes a source.
   template <typename Describe>
   Sources(const ScanParams& params, Describe describe)
-      : input(describe(params.input, params.problem.value_heads)) {
+      : input(describe(params.input, params.problem.value_heads)),
+        input_column(params.summary == Summary::kTransposed ? kMaxHeadDim : 0) {
     for (int n = 0; n < kOperands; ++n) of_panel[n] = describe(params.operands[n], params.problem.key_heads);
     if (!params.g) return;
     of_panel[kOperands] = describe(params.g, params.problem.value_heads);
@@ -44,7 +46,8 @@ struct Sources {
     }
 #pragma unroll kUnroll
     for (int group = 0; group < Rule::kGroups; ++group) {
-      if (group < job.groups) f(slot.values[group], input, job.head, job.first_value + group * kPanel);
+      if (group < job.groups)
+        f(slot.values[group], input, job.head, input_column + job.first_value + group * kPanel);
     }
   }
 };

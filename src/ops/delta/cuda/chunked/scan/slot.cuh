@@ -15,6 +15,12 @@ HW_DEVICE const WideStrip& wide_gate(const Strip* strips, int half) {
   return reinterpret_cast<const WideStrip&>(strips[half]);
 }
 
+// How much of a chunk's step has 16 bits. likeness.cuh decides.
+struct Care {
+  bool split;     // the writers, the small matrices, and all that is made from the errors
+  bool thorough;  // also the state as it is read, the error's reader and the scores
+};
+
 // The rule's first kOperands strips arrive raw from the tensors, followed by the gate if each channel has
 // one.
 template <typename Rule>
@@ -23,7 +29,7 @@ struct Slot {
   Strip values[Rule::kGroups];                 // one for each warpgroup, which also stages its results there
   Mixer mixers[Rule::kWriters];                // T - I above W; and for DPLR, Lak above Mqk
   typename Rule::Factors factors;              // whatever else its step needs
-  bool split;                                  // whether that step takes split operands
+  Care care;                                   // that this step takes
   Barrier loaded, ready, consumed;             // by the copy engine, the preparer and the state's warps
 };
 

@@ -37,9 +37,9 @@ class State {
     });
   }
 
-  // The warp's share of [0 | I], from which a summary starts.
+  // The warp's share of the state from which a summary starts.
   HW_DEVICE void set_identity() {
-    const int first_key = first_value_ - params_.identity_column();
+    const int first_key = first_value_ - params_.identity_column;
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       s_[f] = generate([&](int i) {
@@ -69,16 +69,17 @@ class State {
   }
 
   HW_DEVICE float scale() const { return params_.problem.scale; }
+  HW_DEVICE bool gives_weights() const { return params_.summary == Summary::kTransposed; }
 
   HW_DEVICE Left load_input(const ChunkSlot& slot) const {
     return load_transposed<Left>(slot.values[group_], 0, column_);
   }
 
   // Starts the products of the state with the transposes of neighbouring strips, and if `with_low` adds those
-  // with their remainders. The state decays meanwhile, since they have a rounded copy.
+  // with the writers' remainders.
   template <int kStrips>
-  HW_DEVICE void read_and_decay(Fragment (&reads)[kStrips], const ChunkSlot& slot, int first_strip,
-                                bool with_low = false) {
+  HW_DEVICE void start_reads(Fragment (&reads)[kStrips], const ChunkSlot& slot, int first_strip,
+                             bool with_low = false) const {
     Left state[kFragments];
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) state[f] = narrow(s_[f]);
@@ -97,6 +98,12 @@ class State {
     }
     start(first_strip);
     if constexpr (Rule::kWriters == 2 && kPanels == 2) finish_products(reads);  // for want of registers
+  }
+
+  // The reads have a rounded copy of the state, so it may decay before they finish.
+  template <int kFirstStrip, int kStrips>
+  HW_DEVICE void decay(Fragment (&reads)[kStrips], const ChunkSlot& slot, bool thorough) {
+    if (__builtin_expect(thorough, 0)) read_remainders<kFirstStrip>(reads, slot);
     __syncwarp();  // or the decay gets between the products, and holds the later ones up
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) s_[f] = s_[f] * slot.factors.decay.load(f * kFragmentSize);
@@ -119,9 +126,17 @@ class State {
     }
   }
 
-  // Before the writes, or its products would queue behind theirs.
+  // In reverse, what the error's reader takes from the state.
+  template <typename Operand>
+  HW_DEVICE void add_error_reads(const Operand& d_read, const ChunkSlot& slot) {
+    add_writes(d_read, slot, kOperandA);
+    if constexpr (std::is_same_v<Operand, Split<Left>> && Rule::kReaderLow < Rule::kStrips)
+      add_writes(d_read.high, slot, Rule::kReaderLow);
+  }
+
+  // Before the writes, or its products would queue behind theirs. A summary's weights need bf16's range.
   HW_DEVICE void stage_output(ChunkSlot& slot, const Fragment& output) const {
-    stage(slot, narrow<typename Rule::Element>(output));
+    stage(slot, gives_weights() ? narrow(output) : narrow<typename Rule::Element>(output));
   }
 
   HW_DEVICE void emit_output(ChunkSlot& slot, int chunk) const {
@@ -154,10 +169,33 @@ class State {
   static constexpr int kPanels = Rule::kPanels;
   static constexpr int kFragments = kPanels * kStripFragments;
 
+  // Adds what rounding took from the state, and from the error's reader. Registers are short, so each warp
+  // multiplies alone, a fragment at a time.
+  template <int kFirstStrip, int kStrips>
+  HW_DEVICE void read_remainders(Fragment (&reads)[kStrips], const ChunkSlot& slot) const {
+    constexpr bool kForward = kFirstStrip == kOperandA && kStrips == 2;
+    const auto swapped = [](const Fragment& a) { return generate([&](int i) { return a[i ^ 1]; }); };
+    finish_products(reads);
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      __syncwarp();  // or all fragments start at once
+      const auto strip = [&](int n) {
+        return load<Right>(slot.panels[f / kStripFragments][n], 0, f % kStripFragments * kFragmentSize);
+      };
+      // Rounded in the usual order, it would be kept from before.
+      const Fragment high = swapped(widen(narrow(swapped(s_[f]))));
+      const Left low = narrow(generate([&](int i) { return s_[f][i] - high[i]; }));
+#pragma unroll
+      for (int n = 0; n < kStrips; ++n) multiply(reads[n], low, strip(kFirstStrip + n));
+      if constexpr (kForward && Rule::kReaderLow < Rule::kStrips)
+        multiply(reads[0], narrow(high), strip(Rule::kReaderLow));
+    }
+  }
+
   template <typename E, typename F>
   HW_DEVICE void for_each_element(const View& view, std::int64_t row, F f) {
     if (!view || row == kNoSlot) return;
-    const int keys = params_.problem.key_dim - Fragment::column(0);
+    const int keys = params_.state_rows() - Fragment::column(0);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int value = first_value_ + Fragment::row(2 * r);
