@@ -142,7 +142,7 @@ struct ScanParams {
 struct Summaries {
   int segment = 0;   // tokens; 0 if the sequences are scanned whole
   View matrices;     // fp32 [A | B] for each segment and head, in contiguous rows
-  int b_column = 0;  // A's columns up to here are zeros, as are B's up to a whole quad
+  int b_column = 0;  // zeros pad A up to here, and B to whole quads
 
   // For transposed summaries: U in bf16, and the remainders of its split chunks.
   TokenView weights;

@@ -30,7 +30,7 @@ struct ChunkForm {
 };
 
 struct KdaScores {
-  Fragment kk, qk;  // decayed from token j to token i; only the part below the diagonal means anything
+  Fragment kk, qk;           // decayed from token j to token i; the part above the diagonal means nothing
   PerRow own_qk, q_squares;  // the lane's share of each token's q . k and q . q
   PerRow k_squares;          // if thorough, its share of what kk's diagonal would be without rounding
 };
