@@ -32,80 +32,88 @@ struct alignas(sizeof(E) * kWidth) Channels {
   E x[kWidth];
 };
 
+HW_DEVICE float weight_of(float lse, float peak) {
+  return lse == -INFINITY ? 0.0F : exp2_fast((lse - peak) * kLog2E);
+}
+
+// Weighted parts, and in the last place their weights.
+template <int kWidth>
+struct Total {
+  float peak = -INFINITY;  // It passes over a NaN, which then spoils its own weight.
+  float sums[kWidth + 1] = {};
+
+  HW_DEVICE void raise_peak(float to) {
+    const float factor = weight_of(peak, to);
+#pragma unroll
+    for (float& sum : sums) sum *= factor;
+    peak = to;
+  }
+};
+
 // The parts of one row that one thread reads.
 template <typename E, int kWidth, int kBatch>
 struct Share {
-  const Channels<E, kWidth>* o;
+  const E* o;
   const float* lse;
   std::int64_t o_step;
   std::int64_t lse_step;
   int count;
 
-  HW_DEVICE void load_lses(int first, float (&lses)[kBatch]) const {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) lses[i] = first + i < count ? lse[(first + i) * lse_step] : -INFINITY;
-  }
-
-  // It passes over a NaN, which then spoils its own weight.
-  HW_DEVICE float peak() const {
-    float peak = -INFINITY;
+  HW_DEVICE Total<kWidth> add_up() {
+    Total<kWidth> total;
 #pragma unroll 1
-    for (int first = 0; first < count; first += kBatch) {
+    for (; count > 0; count -= kBatch) {
       float lses[kBatch];
-      load_lses(first, lses);
-#pragma unroll
-      for (const float x : lses) peak = fmaxf(peak, x);
-    }
-    return peak;
-  }
-
-  // Adds the weighted parts to `total`, and returns the sum of the weights.
-  HW_DEVICE float add_up(float peak, float (&total)[kWidth]) const {
-    float sum = 0.0F;
-#pragma unroll 1
-    for (int first = 0; first < count; first += kBatch) {
-      float lses[kBatch];
-      load_lses(first, lses);
       Channels<E, kWidth> parts[kBatch] = {};
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (lses[i] != -INFINITY) parts[i] = o[(first + i) * o_step];
+      for (int i = 0; i < kBatch; ++i, lse = opaque(lse + lse_step)) lses[i] = i < count ? *lse : -INFINITY;
+      float peak = total.peak;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, o = opaque(o + o_step)) {
+        if (lses[i] != -INFINITY) parts[i] = *reinterpret_cast<const Channels<E, kWidth>*>(o);
+        peak = fmaxf(peak, lses[i]);
       }
+      total.raise_peak(peak);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const float weight = lses[i] == -INFINITY ? 0.0F : exp2_fast((lses[i] - peak) * kLog2E);
-        sum += weight;
+        const float weight = weight_of(lses[i], peak);
 #pragma unroll
-        for (int c = 0; c < kWidth; ++c) total[c] = fmaf(weight, static_cast<float>(parts[i].x[c]), total[c]);
+        for (int c = 0; c < kWidth; ++c)
+          total.sums[c] = fmaf(weight, static_cast<float>(parts[i].x[c]), total.sums[c]);
+        total.sums[kWidth] += weight;
       }
     }
-    return sum;
+    return total;
   }
 };
 
 // Over the lanes that lie `spacing` apart.
-template <typename Combine>
-HW_DEVICE float across_sharers(float x, int spacing, Combine combine) {
+template <int kCount, typename Combine>
+HW_DEVICE void across_sharers(float (&values)[kCount], int spacing, Combine combine) {
 #pragma unroll 1
-  for (int distance = spacing; distance < kWarpSize; distance *= 2)
-    x = combine(x, __shfl_xor_sync(kAllLanes, x, distance));
-  return x;
+  for (int distance = spacing; distance < kWarpSize; distance *= 2) {
+#pragma unroll
+    for (float& x : values) x = combine(x, __shfl_xor_sync(kAllLanes, x, distance));
+  }
 }
 
 template <int kWidth>
-HW_DEVICE void store_channels(const View& view, std::int64_t offset, const float (&x)[kWidth], float factor) {
+HW_DEVICE void store_channels(const View& view, const float* x, float factor) {
   constexpr int kItem = kWidth == 1 ? 1 : kQuad;
 #pragma unroll
   for (int first = 0; first < kWidth; first += kItem) {
     float item[kItem];
 #pragma unroll
     for (int c = 0; c < kItem; ++c) item[c] = x[first + c] * factor;
-    store_item(view, offset + first, item);
+    store_item(view, first, item);
   }
 }
 
+// A decoding step waits for all that follows the previous kernel, so every address is found before that ends.
+// The gaps may be too: the kernel that wrote the parts lets this one start only once its own inputs are
+// there.
 template <typename E, int kWidth, int kBatch>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     merge_rows(const MergeJob job, const Forward results, int sharers) {
   const Merge& parts = job.parts;
   const int spacing = kWarpSize / sharers;
@@ -117,37 +125,47 @@ __global__ void __launch_bounds__(kThreads)
   const int head = static_cast<int>(row % parts.heads);
   const std::int64_t batch = row / parts.heads / parts.tokens;
   const std::int64_t token = row / parts.heads % parts.tokens;
-  wait_for_previous_kernel();
 
   // Lanes with nothing to read stay for the shuffles.
-  const bool exists = batch < parts.batch;
-  const bool used = exists && !is_padding(job.queries.sequences, job.queries.used, batch, token);
+  bool writes = batch < parts.batch;
+  const bool used = writes && !is_padding(job.queries.sequences, job.queries.used, batch, token);
   const bool placed = used && job.placements != nullptr;
-  const Placement place =
-      placed ? job.placements[row / parts.heads] : Placement{token, used ? parts.count : 0};
-  const bool writes = exists && !(placed && place.count == 1);
-  if (!__any_sync(kAllLanes, writes)) return;
+  const Placement* const placement = opaque(job.placements + row / parts.heads);
+  const Slot source = placed ? Slot{} : Slot{batch, token};
+  const auto share_of = [&](int count) { return (count - sharer + sharers - 1) >> (__ffs(sharers) - 1); };
+  Share<E, kWidth, kBatch> share{opaque(static_cast<const E*>(parts.o.first.data) +
+                                        parts.o.offset(sharer, source.batch, source.token, head, channel)),
+                                 opaque(static_cast<const float*>(parts.lse.first.data) +
+                                        parts.lse.offset(sharer, source.batch, source.token, head)),
+                                 sharers * parts.o.stride, sharers * parts.lse.stride,
+                                 opaque(used ? share_of(parts.count) : 0)};
+  const View o{opaque(static_cast<std::byte*>(results.o.data) +
+                      results.o.offset(batch, token, head, channel) * size_of(results.o.dtype)),
+               results.o.dtype};
+  float* const lse = opaque(results.lse.at<float>(batch, token, head));
+  wait_for_previous_kernel();
 
-  const std::int64_t source = placed ? 0 : batch;
-  const Share<E, kWidth, kBatch> share{
-      reinterpret_cast<const Channels<E, kWidth>*>(
-          static_cast<const E*>(parts.o.first.data) +
-          parts.o.offset(sharer, source, place.token, head, channel)),
-      static_cast<const float*>(parts.lse.first.data) + parts.lse.offset(sharer, source, place.token, head),
-      sharers * parts.o.stride / kWidth, sharers * parts.lse.stride,
-      writes ? ceil_div(place.count - sharer, sharers) : 0};
+  if (job.placements != nullptr) {
+    if (placed) {
+      const Placement place = *placement;
+      writes = place.count != 1;
+      share.o += place.token * parts.o.first.stride[1];
+      share.lse += place.token * parts.lse.first.stride[1];
+      share.count = writes ? share_of(place.count) : 0;
+    }
+    if (!__any_sync(kAllLanes, writes)) return;
+  }
 
-  const auto add = [](float a, float b) { return a + b; };
-  const float peak = across_sharers(share.peak(), spacing, [](float a, float b) { return fmaxf(a, b); });
-  float total[kWidth] = {};
-  const float sum = across_sharers(share.add_up(peak, total), spacing, add);
-#pragma unroll
-  for (float& x : total) x = across_sharers(x, spacing, add);
+  Total<kWidth> total = share.add_up();
+  float peak[] = {total.peak};
+  across_sharers(peak, spacing, [](float a, float b) { return fmaxf(a, b); });
+  total.raise_peak(peak[0]);
+  across_sharers(total.sums, spacing, [](float a, float b) { return a + b; });
 
   if (!writes || sharer != 0) return;
-  store_channels(results.o, results.o.offset(batch, token, head, channel), total,
-                 sum == 0.0F ? 0.0F : reciprocal(sum));
-  if (results.lse && channel == 0) *results.lse.at<float>(batch, token, head) = peak + logf(sum);
+  const float sum = total.sums[kWidth];
+  store_channels<kWidth>(o, total.sums, sum == 0.0F ? 0.0F : reciprocal(sum));
+  if (results.lse && channel == 0) *lse = total.peak + logf(sum);
 }
 
 template <typename E>
