@@ -51,37 +51,45 @@ HW_DEVICE void write_dq(const BackwardParams& params, unsigned index) {
   }
 }
 
-// Adds up the shares of dk and dv.
-template <typename T>
+template <typename Config>
+constexpr int kKeyPanels = ceil_div(Config::kKeyDim, kPanelWidth);
+
+template <typename Config>
+constexpr int kBothPanels = kKeyPanels<Config> + ceil_div(Config::kValueDim, kPanelWidth);
+
+// Adds up the shares of one panel of dk or dv.
+template <typename Config>
 HW_DEVICE void add_shares(const BackwardParams& params, unsigned index) {
+  using T = typename Config::T;
   const Problem& problem = params.problem;
-  const TokenBlock block = own_block(problem.keys, problem.key_heads, kRowsAtOnce, index);
-  wait_for_previous_kernel();
+  const TokenBlock block =
+      own_block(problem.keys, problem.key_heads, kRowsAtOnce, index / kBothPanels<Config>);
+  const auto number = static_cast<int>(index % kBothPanels<Config>);
+  const bool of_keys = number < kKeyPanels<Config>;
+  const int panel = of_keys ? number : number - kKeyPanels<Config>;
   const int row = static_cast<int>(threadIdx.x / kRowLanes);
-  const auto add = [&](const Parts& shares, const View& to, int dim) {
-    for (int panel = 0; is_inside(block, dim, row, panel); ++panel) {
-      const int channel = panel * kPanelWidth + static_cast<int>(threadIdx.x % kRowLanes) * Piece<T>::kSize;
-      Fragment sum;
+  const int channel = panel * kPanelWidth + static_cast<int>(threadIdx.x % kRowLanes) * Piece<T>::kSize;
+  const Parts& shares = of_keys ? params.dk : params.dv;
+  const float* from = shares.first.at<float>(block.span.batch, block.span.begin + row, block.head, channel);
+  Piece<T>* const to = own_piece<T>(of_keys ? params.gradients.dk : params.gradients.dv, block, row, panel);
+  wait_for_previous_kernel();
+  if (!is_inside(block, of_keys ? problem.key_dim : problem.value_dim, row, panel)) return;
+
+  Fragment sum;
 #pragma unroll 4
-      for (int share = 0; share < params.shares.count(); ++share) {
-        const auto* const from = reinterpret_cast<const PerColumn*>(
-            static_cast<const float*>(shares.first.data) +
-            shares.offset(share, block.span.batch, block.span.begin + row, block.head, channel));
-        const PerColumn halves[] = {from[0], from[1]};
-        sum = generate([&](int i) { return sum[i] + halves[i / 4].x[i % 4]; });
-      }
-      *own_piece<T>(to, block, row, panel) = Piece<T>::generate([&](int i) { return sum[i]; });
-    }
-  };
-  add(params.dk, params.gradients.dk, problem.key_dim);
-  add(params.dv, params.gradients.dv, problem.value_dim);
+  for (int share = 0; share < params.shares.count(); ++share, from += shares.stride) {
+    const PerColumn halves[] = {reinterpret_cast<const PerColumn*>(from)[0],
+                                reinterpret_cast<const PerColumn*>(from)[1]};
+    sum = generate([&](int i) { return sum[i] + halves[i / 4].x[i % 4]; });
+  }
+  *to = Piece<T>::generate([&](int i) { return sum[i]; });
 }
 
 template <typename Config>
 __global__ void __launch_bounds__(kPassThreads)
     convert(const __grid_constant__ BackwardParams params, unsigned adders) {
   if (blockIdx.x < adders) {
-    add_shares<typename Config::T>(params, blockIdx.x);
+    add_shares<Config>(params, blockIdx.x);
   } else {
     write_dq<Config>(params, blockIdx.x - adders);
   }
@@ -91,10 +99,11 @@ __global__ void __launch_bounds__(kPassThreads)
 
 void launch_conversion(Width width, const BackwardParams& params, cudaStream_t stream) {
   const Problem& problem = params.problem;
-  const std::int64_t adders =
+  const std::int64_t shared_blocks =
       params.shares.count() == 1 ? 0 : problem.keys.sequences.block_capacity(kRowsAtOnce) * problem.key_heads;
   instantiate(problem.q.dtype, width, [&]<typename T, Width kWidth>() {
     using Config = BackwardConfig<T, kWidth>;
+    const std::int64_t adders = shared_blocks * kBothPanels<Config>;
     launch(convert<Config>,
            {.name = "rounding attention's gradients",
             .blocks = adders + query_blocks(problem, Config::kQueries),

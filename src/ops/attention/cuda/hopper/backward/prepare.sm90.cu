@@ -9,10 +9,50 @@
 namespace headwater::attention::cuda::hopper {
 namespace {
 
+// Leaves d_o . o for each row. All pieces are loaded before any is used, and none behind a branch, or each
+// load would wait for the one before. So a piece that lies outside is read from the edge, and then dropped.
+template <typename Config>
+HW_DEVICE void multiply_outputs(const BackwardParams& params, const TokenBlock& block, float* products) {
+  using T = typename Config::T;
+  constexpr int kPasses = Config::kQueries / kRowsAtOnce;
+  constexpr int kPanels = ceil_div(Config::kValueDim, kPanelWidth);
+  const int dim = params.problem.value_dim;
+  const auto row_of = [](int pass) { return pass * kRowsAtOnce + static_cast<int>(threadIdx.x / kRowLanes); };
+  const auto read = [&](const View& view, int pass, int panel) {
+    const unsigned row = min(row_of(pass), static_cast<int>(block.span.length) - 1);
+    const unsigned piece = min(panel * kRowLanes + threadIdx.x % kRowLanes, dim / Piece<T>::kSize - 1U);
+    const T* first = view.at<T>(block.span.batch, block.span.begin, block.head);
+    return reinterpret_cast<const Piece<T>*>(first + row * view.stride[1])[piece];
+  };
+  Piece<T> o[kPasses][kPanels], d_o[kPasses][kPanels];
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      o[pass][panel] = read(params.gradients.o, pass, panel);
+      d_o[pass][panel] = read(params.gradients.d_o, pass, panel);
+    }
+  }
+
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    float sum = 0.0F;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      float more = sum;
+#pragma unroll
+      for (int i = 0; i < Piece<T>::kSize; ++i) more = fmaf(o[pass][panel][i], d_o[pass][panel][i], more);
+      more = opaque(more);
+      if (is_inside(block, dim, row_of(pass), panel)) sum = more;
+    }
+    sum = sum_lanes<kRowLanes>(sum);
+    if (threadIdx.x % kRowLanes == 0) products[row_of(pass)] = sum;
+  }
+}
+
 // Finds each query's statistics, and zeroes its sums.
 template <typename Config>
 HW_DEVICE void prepare_queries(const BackwardParams& params, const Scoring& scoring, unsigned index) {
-  using T = typename Config::T;
   constexpr int kQueries = Config::kQueries;
   const Problem& problem = params.problem;
   const Backward& gradients = params.gradients;
@@ -21,27 +61,16 @@ HW_DEVICE void prepare_queries(const BackwardParams& params, const Scoring& scor
 
   const int own = static_cast<int>(threadIdx.x);
   const auto read = [&](const View& view) {
-    return *view.at<const float>(block.span.batch, block.span.begin + own, block.head);
+    const std::int64_t token = block.span.begin + min(std::int64_t{own}, block.span.length - 1);
+    return *view.at<const float>(block.span.batch, token, block.head);
   };
-  const float lse = own < block.span.length ? usable_lse(read(gradients.lse)) : INFINITY;
-  const float d_lse = gradients.d_lse && lse != INFINITY ? read(gradients.d_lse) : 0.0F;
+  const float given_lse = read(gradients.lse);
+  const float given_d_lse = gradients.d_lse ? read(gradients.d_lse) : 0.0F;
 
   __shared__ float products[kQueries];
-#pragma unroll
-  for (int first = 0; first < kQueries; first += kRowsAtOnce) {
-    const int row = first + own / kRowLanes;
-    float sum = 0.0F;
-#pragma unroll
-    for (int panel = 0; panel < ceil_div(Config::kValueDim, kPanelWidth); ++panel) {
-      const bool inside = is_inside(block, problem.value_dim, row, panel);
-      const Piece<T> o = inside ? *own_piece<T>(gradients.o, block, row, panel) : Piece<T>{};
-      const Piece<T> d_o = inside ? *own_piece<T>(gradients.d_o, block, row, panel) : Piece<T>{};
-#pragma unroll
-      for (int i = 0; i < Piece<T>::kSize; ++i) sum = fmaf(o[i], d_o[i], sum);
-    }
-    sum = sum_lanes<kRowLanes>(sum);
-    if (own % kRowLanes == 0) products[row] = sum;
-  }
+  multiply_outputs<Config>(params, block, products);
+  const float lse = own < block.span.length ? usable_lse(given_lse) : INFINITY;
+  const float d_lse = lse != INFINITY ? given_d_lse : 0.0F;
 
   const SumsForm form = choose_form(problem, block);
 #pragma unroll
@@ -71,7 +100,7 @@ HW_DEVICE void prepare_queries(const BackwardParams& params, const Scoring& scor
 }
 
 template <typename Config>
-__global__ void __launch_bounds__(kPassThreads)
+__global__ void __launch_bounds__(kPassThreads, 4)
     prepare(const __grid_constant__ BackwardParams params, const Scoring scoring, unsigned planners) {
   let_next_kernel_start();
   if (blockIdx.x < planners) {
