@@ -18,6 +18,7 @@ import headwater as hw
 sys.path.append(str(Path(__file__).parents[2]))  # for benchmarks, examples and tools
 pytest.register_assert_rewrite("harness")
 
+from harness.attention.calls import AttentionCall  # noqa: E402
 from harness.paths import BF16_PATHS, CPU_PATHS, CUDA_PATHS, PATHS  # noqa: E402
 
 
@@ -43,15 +44,18 @@ def pytest_generate_tests(metafunc):
         names = marker.args if marker else (*CPU_PATHS, *CUDA_PATHS)
         if "attention" not in metafunc.definition.nodeid:
             names = [name for name in names if name not in BF16_PATHS]
+        if metafunc.module.__name__.startswith("test_attention") and "cuda-portable" in names:
+            names = [*names, "cuda-unsplit"]
         marks = {"cpu": (), "cuda": pytest.mark.gpu}
         params = [pytest.param(PATHS[name], id=name, marks=marks[PATHS[name].device]) for name in names]
         metafunc.parametrize("path", params)
 
 
 def pytest_collection_modifyitems(config, items):
-    """Drop the cases for which the recurrent path runs the same kernels as another, and huge ones unasked.
+    """Drop the cases for which a path runs the same kernels as another, and huge ones unasked.
 
-    For attention it only lacks the decode kernel, and for MesaNet the kernels with 16-bit operands.
+    For attention the recurrent path only lacks the decode kernel, and for MesaNet the kernels with 16-bit
+    operands. The unsplit path only lacks attention's light kernel.
     """
 
     def repeats(item):
@@ -59,6 +63,8 @@ def pytest_collection_modifyitems(config, items):
         on_every_path = item.get_closest_marker("paths") is None
         never_decodes = getattr(params.get("case"), "never_decodes", False)
         never_fast = getattr(params.get("case"), "never_fast", False)
+        if params.get("path") is PATHS["cuda-unsplit"]:
+            return getattr(params.get("case"), "never_light", False)
         is_recurrent = params.get("path") is PATHS["cuda-recurrent"]
         return is_recurrent and ((on_every_path and never_decodes) or never_fast)
 
@@ -81,7 +87,7 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture
-def device(path, request):
+def device(path, request, monkeypatch):
     """Force one path for the length of the test, and give its device."""
     if obstacle := path.obstacle():
         pytest.skip(obstacle)
@@ -89,6 +95,7 @@ def device(path, request):
     # That exposes unwritten results and workspace, but it would hide them from initcheck.
     poison = request.node.get_closest_marker("sanitize") is None
     torch.set_deterministic_debug_mode("warn" if poison else "default")
+    monkeypatch.setattr(AttentionCall, "default_splits", path.splits)
     with hw.runtime.override(**path.settings):
         yield path.device
     torch.set_deterministic_debug_mode("default")

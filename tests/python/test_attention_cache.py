@@ -168,6 +168,9 @@ def ragged(count, longest):
     decoding(*ragged(40, 5000), heads=1, group=8, page_size=64, queries=2, causal=True, splits=7),
     decoding(*ragged(33, 3000), heads=3, page_size=1, window=(1000, None), alibi="sequences"),
     decoding(0, 0, 70000, 1, 0, heads=1, group=4, dims=(128, 128), page_size=16),
+    # The light kernel cuts these into more parts than fill the GPU.
+    decoding(*ragged(20, 9000), 9000, heads=4, group=4, dims=(128, 128), page_size=16),
+    decoding(*ragged(9, 5000), 5000, heads=8, group=8, dims=(256, 256), queries=5, causal=True),
     decoding(20000, heads=1, group=8, dims=(256, 256), splits=256),
     Case(queries=tuple(ragged(31, 500)), cached=tuple(ragged(31, 900)[::-1]), heads=4, group=4, page_size=16),
 )

@@ -42,6 +42,7 @@ CONTENDED = Case(queries=700, heads=1, group=6, deterministic=True)
 @each_case(
     replace(CONTENDED, dims=(128, 128), causal=True),
     decoding(3000, 0, 700, 45, group=4, dims=(128, 128), page_size=16),
+    Case(batch=3, queries=700, heads=16, causal=True, backward=False),
 )
 def test_a_busy_gpu_gives_the_same_bits_1000_times(case, device):
     assert count_different_runs(make_call(case).to(device), 1000) == 0

@@ -17,6 +17,7 @@ KERNELS = (
     Case(FP16, queries=150, keys=300, heads=1, group=2, splits=2),
     Case(FP32, queries=70, keys=300, heads=1, group=2, causal=True),
     Case(batch=4, queries=2, keys=600, group=4, causal=True, splits=3),
+    Case(batch=4, queries=2, keys=600, group=4, causal=True),
 )
 
 

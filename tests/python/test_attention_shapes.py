@@ -1,6 +1,7 @@
 """Attention at every kind of size: head sizes, groups, lengths, packed batches and empty things."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from harness.attention.cases import WIDTHS, Case, each_case
@@ -156,4 +157,26 @@ def test_empty_things(case, device):
     Case(batch=2, queries=2500, heads=2, group=4, dims=(128, 128), window=(1000, 0), deterministic=True),
 )
 def test_more_tiles_than_multiprocessors(case, device):
+    check(case, device)
+
+
+NARROW = Case(batch=3, queries=700, heads=16, causal=True, backward=False)
+PREFIXES = {"cached": (300, 0, 77), "queries": 140, "heads": 48}
+
+
+@pytest.mark.paths("cuda-auto")
+@each_case(
+    NARROW,
+    *(replace(NARROW, values=values) for values in ("raised", "rising", "falling")),
+    replace(NARROW, dtype=FP16, causal=False, keys=1100, dims=(40, 64)),
+    replace(NARROW, keys=300, heads=5, group=3, dims=(64, 24)),  # Whole tiles of rows see no key.
+    replace(NARROW, window=(300, 50), causal=False, softcap=3.0, alibi="sequences"),
+    replace(NARROW, dropout=0.2, window=(333, 0), backward=True),
+    replace(NARROW, used=(700, 0, 65), used_k=(129, 700, 0), scale=-0.1),
+    replace(NARROW, batch=1, queries=ragged(20, 700), keys=ragged(20, 900, seed=1), margins=(3, 200)),
+    replace(NARROW, **PREFIXES, rows=True, starts=(130, 0, 4)),
+    *(replace(NARROW, **PREFIXES, page_size=size) for size in (16, 48, 256)),
+)
+def test_narrow_heads_that_fill_the_gpu(case, device):
+    """On Hopper, two warpgroups of the light kernel share each tile."""
     check(case, device)

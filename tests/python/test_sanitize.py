@@ -205,19 +205,43 @@ PREFIX = {"queries": (70, 0, 3), "keys": None, "cached": (200, 5, 0), "causal": 
 
 @pytest.mark.paths("cuda-auto", "cuda-portable")
 @attention.each_case(
-    *(tiled(dtype, dims, causal=True) for dtype in (BF16, FP16) for dims in attention.WIDTHS),
-    *(tiled(BF16, dims, dropout=0.1, deterministic=True, **EVERY_FEATURE) for dims in attention.WIDTHS),
+    # A bound on the splits keeps Hopper's light kernel from these.
+    *(tiled(dtype, dims, causal=True, splits=1) for dtype in (BF16, FP16) for dims in attention.WIDTHS),
     *(
-        tiled(BF16, dims, page_size=size, **PREFIX)
+        tiled(BF16, dims, dropout=0.1, deterministic=True, splits=1, **EVERY_FEATURE)
+        for dims in attention.WIDTHS
+    ),
+    *(
+        tiled(BF16, dims, page_size=size, splits=1, **PREFIX)
         for dims, size in zip(attention.WIDTHS, (1, 16, 128, None, 5), strict=True)
     ),
     tiled(BF16, (128, 128), group=3, lse_gradient=True, probabilities=True, **GAPS),
     tiled(BF16, (80, 40), group=1, splits=2),
-    tiled(BF16, (64, 64), queries=20, keys=20, heads=140),  # more tiles than multiprocessors
+    tiled(BF16, (64, 64), queries=20, keys=20, heads=140, splits=1),  # more tiles than multiprocessors
     # Blocks on Hopper claim these from a counter, since packed tiles differ in cost.
-    tiled(BF16, (64, 64), queries=(20, 30), keys=None, heads=70),
+    tiled(BF16, (64, 64), queries=(20, 30), keys=None, heads=70, splits=1),
 )
 def test_tiled_attention(case, device):
+    check_attention(case, device)
+
+
+@pytest.mark.paths("cuda-auto")
+@attention.each_case(
+    *(
+        tiled(dtype, dims, keys=450, causal=True, backward=False)
+        for dtype in (BF16, FP16)
+        for dims in attention.WIDTHS
+    ),
+    tiled(BF16, (128, 128), dropout=0.1, backward=False, **EVERY_FEATURE),
+    tiled(BF16, (192, 128), page_size=16, **PREFIX),
+    attention.decoding(300, 0, 70, group=4, dims=(128, 128), page_size=16),  # in parts
+    # With two warpgroups to a tile.
+    *(
+        tiled(dtype, (8, 8), queries=66, keys=400, heads=264, group=1, backward=False)
+        for dtype in (BF16, FP16)
+    ),
+)
+def test_light_attention(case, device):
     check_attention(case, device)
 
 
@@ -235,7 +259,7 @@ def test_portable_attention(case, device):
 @pytest.mark.paths("cuda-auto")
 @attention.each_case(
     *(
-        attention.decoding(300, 0, 70, dtype=dtype, group=group, dims=dims, page_size=16)
+        attention.decoding(300, 0, 70, dtype=dtype, group=group, dims=dims, page_size=8)
         for dtype, group in [(BF16, 4), (FP16, 16)]
         for dims in attention.WIDTHS
     ),

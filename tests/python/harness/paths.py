@@ -11,6 +11,7 @@ import headwater as hw
 class Path:
     device: str
     settings: dict = field(default_factory=dict)
+    splits: int | None = None  # for the attention calls that set none
 
     def obstacle(self):
         """Say why this machine cannot run the path, or return None."""
@@ -29,6 +30,8 @@ PATHS = {
     "cpu-auto": Path("cpu"),
     **{f"cpu-{isa}": Path("cpu", {"cpu_isa": isa}) for isa in _ISAS},
     **{f"cuda-{name}": Path("cuda", {"cuda_path": name}) for name in ("auto", "portable", "recurrent")},
+    # Hopper's light kernel takes most small calls, but none with a bound on the splits.
+    "cuda-unsplit": Path("cuda", {"cuda_path": "auto"}, splits=1),
 }
 
 CPU_PATHS = tuple(f"cpu-{isa}" for isa in _ISAS)

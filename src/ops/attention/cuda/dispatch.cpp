@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <cstdint>
 
 #include "core/workspace.h"
 #include "cuda/launch.h"
@@ -29,19 +30,26 @@ bool may_use_hopper_forward(const Problem& problem) {
   return may_use_hopper(problem) && (!settings().batch_invariant || hopper::keeps_rows_apart(problem));
 }
 
+bool may_use_light(const Problem& problem) {
+  return may_use_hopper(problem) && !settings().batch_invariant && hopper::light::suits(problem);
+}
+
 // For batch invariance one kernel takes every call, since a single query may end a longer prefill.
 bool may_decode(const Problem& problem) {
   return settings().cuda_path != CudaPath::kRecurrent && !settings().batch_invariant &&
-         decode::suits(problem) && !(may_use_hopper(problem) && hopper::outruns_decoding(problem));
+         decode::suits(problem);
 }
 
 bool may_use_hopper_backward(const Problem& problem) {
   return may_use_hopper(problem) && (settings().batch_invariant || hopper::suits_backward(problem));
 }
 
-int choose_splits(const Problem& problem, bool on_hopper) {
+enum class Tiled : std::uint8_t { kLight, kPersistent, kPortable };
+
+int choose_splits(const Problem& problem, Tiled kernel) {
   if (settings().batch_invariant) return 1;
-  return on_hopper ? hopper::choose_splits(problem) : portable::choose_splits(problem);
+  if (kernel == Tiled::kLight) return hopper::light::choose_splits(problem);
+  return kernel == Tiled::kPersistent ? hopper::choose_splits(problem) : portable::choose_splits(problem);
 }
 
 // Where a tiled kernel writes, and the rest of its workspace.
@@ -50,15 +58,31 @@ struct ForwardPlan {
   Buffer workspace;
 };
 
-ForwardPlan plan_forward(const Problem& problem, const Forward& results, bool on_hopper, Arena& arena) {
-  const int splits = choose_splits(problem, on_hopper);
-  const std::size_t bytes = on_hopper ? hopper::forward_workspace_bytes() : 0;
+ForwardPlan plan_forward(const Problem& problem, const Forward& results, Tiled kernel, Arena& arena) {
+  const int splits = choose_splits(problem, kernel);
+  const std::size_t bytes = kernel == Tiled::kPersistent ? hopper::forward_workspace_bytes() : 0;
   const Buffer workspace{arena.take<std::byte>(static_cast<std::int64_t>(bytes)), bytes};
   if (splits == 1) return {{1, {results.o}, {results.lse}}, workspace};
   const auto parts = [&](int dim) {
     return take_parts(arena, splits, problem.queries.sequences, problem.heads, dim);
   };
   return {{splits, parts(problem.value_dim), parts(1)}, workspace};
+}
+
+void forward_in_tiles(const Problem& problem, const Forward& results, Tiled kernel,
+                      const Execution& execution) {
+  cudaStream_t stream = stream_of(execution);
+  Arena arena(execution.workspace.data);
+  const auto [partials, workspace] = plan_forward(problem, results, kernel, arena);
+  if (partials.splits == 1) clear_gaps(problem, results, stream);
+  if (kernel == Tiled::kLight) {
+    hopper::light::forward(problem, partials, stream);
+  } else if (kernel == Tiled::kPersistent) {
+    hopper::forward(problem, partials, {workspace, execution.stream});
+  } else {
+    portable::forward(problem, partials, stream);
+  }
+  if (partials.splits > 1) merge_splits(problem, partials, results, stream);
 }
 
 void clear_gaps(const Problem& problem, const Backward& gradients, cudaStream_t stream) {
@@ -85,12 +109,13 @@ Parts take_parts(Arena& arena, int count, const Sequences& sequences, int heads,
 }
 
 std::size_t forward_workspace_bytes(const Problem& problem) {
-  const auto tiled = [&](bool on_hopper) {
+  const auto tiled = [&](Tiled kernel) {
     Arena arena;
-    plan_forward(problem, {}, on_hopper, arena);
+    plan_forward(problem, {}, kernel, arena);
     return arena.used();
   };
-  return std::max({tiled(false), may_use_hopper_forward(problem) ? tiled(true) : 0,
+  return std::max({tiled(Tiled::kPortable), may_use_light(problem) ? tiled(Tiled::kLight) : 0,
+                   may_use_hopper_forward(problem) ? tiled(Tiled::kPersistent) : 0,
                    may_decode(problem) ? decode::workspace_bytes(problem) : 0});
 }
 
@@ -101,22 +126,14 @@ std::size_t backward_workspace_bytes(const Problem& problem) {
 
 void forward(const Problem& problem, const Forward& results, const Execution& execution) {
   const DeviceGuard guard(problem.device.index);
-  cudaStream_t stream = stream_of(execution);
-  if (may_decode(problem) && decode::accepts(problem)) {
-    decode::forward(problem, results, execution);
-    return;
-  }
-
   const bool on_hopper = may_use_hopper_forward(problem) && hopper::accepts(problem, results);
-  Arena arena(execution.workspace.data);
-  const auto [partials, workspace] = plan_forward(problem, results, on_hopper, arena);
-  if (partials.splits == 1) clear_gaps(problem, results, stream);
-  if (on_hopper) {
-    hopper::forward(problem, partials, {workspace, execution.stream});
+  if (on_hopper && may_use_light(problem)) {
+    forward_in_tiles(problem, results, Tiled::kLight, execution);
+  } else if (may_decode(problem) && decode::accepts(problem)) {
+    decode::forward(problem, results, execution);
   } else {
-    portable::forward(problem, partials, stream);
+    forward_in_tiles(problem, results, on_hopper ? Tiled::kPersistent : Tiled::kPortable, execution);
   }
-  if (partials.splits > 1) merge_splits(problem, partials, results, stream);
 }
 
 void backward(const Problem& problem, const Backward& gradients, const Execution& execution) {

@@ -35,7 +35,6 @@ void merge_splits(const Problem& problem, const Partials& partials, const Forwar
 namespace hopper {
 bool supports(const Problem& problem);
 bool suits_backward(const Problem& problem);    // of a call that it supports
-bool outruns_decoding(const Problem& problem);  // likewise
 bool keeps_rows_apart(const Problem& problem);  // likewise: no row's output depends on the rest of its tile
 bool accepts(const Problem& problem, const Forward& results);
 bool accepts(const Problem& problem, const Backward& gradients);
@@ -45,6 +44,13 @@ std::size_t backward_workspace_bytes(const Problem& problem);
 void forward(const Problem& problem, const Partials& results, const Execution& execution);
 void backward(const Problem& problem, const Backward& gradients, const Execution& execution);
 }  // namespace hopper
+
+// A block for each tile, for some of the forward passes that Hopper supports and accepts.
+namespace hopper::light {
+bool suits(const Problem& problem);
+int choose_splits(const Problem& problem);
+void forward(const Problem& problem, const Partials& results, cudaStream_t stream);
+}  // namespace hopper::light
 
 // cp.async and mma.sync, for every call.
 namespace portable {

@@ -33,10 +33,24 @@ class Softmax {
   HW_DEVICE bool absorb(Fragment (&scores)[kCount], float scale, PerRow& rescale, Progress progress = {},
                         bool first = false) {
     const float log2_scale = scale * kLog2E;
-    const bool moved = first || __any_sync(kAllLanes, may_outgrow(scores, 0) | may_outgrow(scores, 1));
+    const bool moved = first || might_move(scores);
     if (__builtin_expect(moved, 0)) move_peaks(scores, log2_scale, rescale);
     sum_ = exponentiate(scores, log2_scale, scores, sum_, progress);
     return moved;
+  }
+
+  // The same for an output that no product is busy with. It is rescaled at once, which saves a branch.
+  template <int kOutputs, int kCount>
+  HW_DEVICE void absorb_beside(Fragment (&output)[kOutputs], Fragment (&scores)[kCount], float scale,
+                               bool first = false) {
+    const float log2_scale = scale * kLog2E;
+    if (__builtin_expect(first || might_move(scores), 0)) {
+      PerRow rescale;
+      move_peaks(scores, log2_scale, rescale);
+#pragma unroll
+      for (Fragment& part : output) part = part * rescale;
+    }
+    sum_ = exponentiate(scores, log2_scale, scores, sum_, NoProgress{});
   }
 
   // Makes the same weights without looking for a maximum, since their sum shows afterwards whether a peak
@@ -59,6 +73,9 @@ class Softmax {
     sum_ = exponentiate(scores, scale * kLog2E, scores, sum_, NoProgress{});
     return rescale;
   }
+
+  // Of the lane's weights in both rows.
+  HW_DEVICE float own_sum() const { return sum_.x[0] + sum_.x[1]; }
 
   HW_DEVICE RowTotals totals(float scale) const {
     RowTotals totals;
@@ -116,6 +133,11 @@ class Softmax {
   HW_DEVICE bool may_outgrow(const Fragment (&scores)[kCount], int row) const {
     return highest<int>(scores, row, kAlways, [](int a, int b, int c) { return __vimax3_s32(a, b, c); }) >=
            alarm_[row];
+  }
+
+  template <int kCount>
+  HW_DEVICE bool might_move(const Fragment (&scores)[kCount]) const {
+    return __any_sync(kAllLanes, may_outgrow(scores, 0) | may_outgrow(scores, 1));
   }
 
   // One FMA usually both scales a score and subtracts the peak. A remote peak is subtracted here instead.

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import ClassVar
 from unittest import mock
 
 import torch
@@ -30,6 +31,7 @@ class AttentionCall(Call):
     """
 
     op: str = "attention"
+    default_splits: ClassVar[int | None] = None  # the path's
 
     @property
     def inputs(self):
@@ -52,6 +54,8 @@ class AttentionCall(Call):
         """Return the keyword arguments, with the small objects put together."""
         tensors, options = self.tensors, dict(self.options)
         options |= {name: tensors[name] for name in _PLAIN_OPTIONS if name in tensors}
+        if self.default_splits and options.get("splits") is None:
+            options["splits"] = self.default_splits
         if "dropout_state" in tensors:
             options["dropout"] = hw.Dropout(options["dropout"], tensors["dropout_state"])
         if "cache_k" in tensors:

@@ -72,6 +72,10 @@ class Case:
         """Whether it is well beyond the decode kernel, which takes 16 rows a sequence in 16 bits."""
         return self.dtype == FP32 or self.batch * self.tokens("q") * self.group > 32 * self.sequences
 
+    @property
+    def never_light(self):
+        return self.dtype == FP32 or self.splits is not None
+
     def spans(self, side):
         """Return the index in [B, T] of each sequence's used tokens, on the side of "q" or "k"."""
         sizes = self.queries if side == "q" or self.keys is None else self.keys

@@ -1,6 +1,7 @@
 // A warp of one of the forward kernel's two consumers: its way through the steps of all the block's tiles.
 #pragma once
 
+#include "ops/attention/cuda/hopper/forward/config.cuh"
 #include "ops/attention/cuda/hopper/forward/rows.cuh"
 #include "ops/attention/cuda/softmax.cuh"
 
@@ -54,7 +55,7 @@ class ForwardConsumer {
       Rescale rescale = weigh(scores, more, crossing);
       rescale.needed &= !crossing;
       end_step(scores, rescale);
-      drop_weights();
+      if (params_.problem.dropout) rows(number_).drop(weights_, first_key());
       if (crossing) write_tile(factors);
     }
   }
@@ -176,13 +177,6 @@ class ForwardConsumer {
 #pragma unroll
       for (int n = 0; n < Config::kValueDim / kFragmentSize; ++n) o_[n] = o_[n] * rescale.factors;
     }
-  }
-
-  HW_DEVICE void drop_weights() {
-    if (!params_.problem.dropout) return;
-    const ForwardTile& tile = shared_.tile(number_);
-    drop(weights_, params_.problem.dropout, tile.dropout, tile.queries.begin + warp_ * kFragmentSize,
-         first_key());
   }
 
   // Of the tile before: writes its lse, starts afresh, and returns what normalises its output.

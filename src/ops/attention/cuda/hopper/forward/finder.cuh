@@ -2,45 +2,9 @@
 #pragma once
 
 #include "cuda/overlap.cuh"
-#include "ops/attention/cuda/hopper/forward/tile.cuh"
+#include "ops/attention/cuda/hopper/forward/config.cuh"
 
 namespace headwater::attention::cuda::hopper {
-
-template <int kKeys>
-HW_DEVICE void describe_tile(const ForwardParams& params, const Place& place, Extent extent,
-                             ForwardTile& tile) {
-  const Problem& problem = params.problem;
-  const Interval queries{place.first, min(place.first + params.q.tokens, extent.query_count())};
-  const unsigned lane_head = place.lane * params.q.heads;
-  const int split = params.results.splits == 1 ? 0 : static_cast<int>(lane_head / problem.heads);
-  const int head = static_cast<int>(lane_head) - split * problem.heads;
-  Interval keys = extent.keys_seen_by(queries);
-  if (problem.dropout) {
-    keys.begin &= -kDropoutBlock;
-    tile.dropout = {problem.dropout, std::int64_t{place.sequence} * problem.heads + head};
-  }
-  if (params.results.splits > 1) keys = keys.part(split, params.results.splits, kKeys);
-  if (keys.size() == 0) {  // One step that sees nothing writes the empty rows.
-    keys = {};
-    extent.keys.length = 0;
-  }
-  const Interval common = extent.keys_seen_by_all(queries);
-  const Span& span = extent.queries;
-
-  tile.extent.queries = span;  // The whole extent would be copied byte by byte.
-  tile.extent.keys = extent.keys;
-  tile.extent.mask = extent.mask;
-  tile.queries = queries;
-  tile.keys = keys;
-  tile.unmasked = {ceil_div(max(common.begin - keys.begin, 0), kKeys),
-                   max(min(common.end, keys.end) - keys.begin, 0) / kKeys};
-  tile.o_offset = params.results.o.offset(split, span.batch, span.begin + queries.begin, head);
-  tile.lse_offset = params.results.lse.offset(split, span.batch, span.begin + queries.begin, head);
-  tile.key_head = static_cast<int>(static_cast<unsigned>(head) / params.group);
-  tile.sequence = place.sequence;
-  tile.head = head;
-  tile.steps = max(ceil_div(keys.size(), kKeys), 1);
-}
 
 // Describing a tile takes longer than a step, so short tiles are claimed in bundles, with a lane for each.
 template <typename Config>
@@ -55,7 +19,7 @@ class Finder {
     for (unsigned bundle = blockIdx.x; ticket(bundle, 0) < params_.tile_count; bundle = claim()) {
       const unsigned first = published_;
       publish(bundle);
-      for (unsigned number = first; number != published_; ++number) fetch_queries(number);
+      for (unsigned number = first; number != published_; ++number) feed(number);
       if (!params_.claims) break;
       if (published_ != first) shared_.running_low.wait(round++);
     }
@@ -103,16 +67,9 @@ class Finder {
     }
   }
 
-  HW_DEVICE void fetch_queries(unsigned number) const {
-    if (elect_one()) {
-      const ForwardTile& tile = shared_.tile(number);
-      const Span& span = tile.extent.queries;
-      const Corner at{static_cast<int>(span.batch), static_cast<int>(span.begin) + tile.queries.begin,
-                      tile.head, 0};
-      Barrier& loaded = shared_.q_ring.acquire(number);
-      fetch_tokens(shared_.queries(number), params_.q, at, tile.queries.size(), loaded);
-      loaded.arrive();
-    }
+  HW_DEVICE void feed(unsigned number) const {
+    if (elect_one())
+      fetch_queries(shared_.queries(number), params_, shared_.tile(number), shared_.q_ring.acquire(number));
     __syncwarp();
   }
 

@@ -33,7 +33,7 @@ HW_DEVICE void set_up(const ForwardParams& params, typename Config::Shared& shar
     shared.k_ring.init(Config::kSoftmaxBound ? 2 : 1, kConsumerWarps);
     shared.v_ring.init(1, kConsumerWarps);
   } else {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&params.q.map));
+    prefetch_map(params.q);
     shared.q_ring.init(1, kConsumerWarps);
     shared.q_ring.full(0).arrive();
     for (Barrier& gathered : shared.k_gathered) gathered.init(1);

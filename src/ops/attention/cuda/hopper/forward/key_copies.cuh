@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "cuda/tma.cuh"
-#include "ops/attention/cuda/hopper/forward/params.h"
+#include "ops/attention/cuda/hopper/forward/tile.cuh"
 
 namespace headwater::attention::cuda::hopper {
 
@@ -19,6 +19,13 @@ struct KeySource {
   const View& view;
   int dim;
   const Pages& pages;
+
+  static HW_DEVICE KeySource of_keys(const ForwardParams& params) {
+    return {params.k, params.problem.k, params.problem.key_dim, params.pages};
+  }
+  static HW_DEVICE KeySource of_values(const ForwardParams& params) {
+    return {params.v, params.problem.v, params.problem.value_dim, params.pages};
+  }
 };
 
 struct KeyRun {
@@ -26,6 +33,13 @@ struct KeyRun {
   int position;
   int head;
   int count;
+
+  template <int kKeys>
+  static HW_DEVICE KeyRun of(const ForwardTile& tile, int step) {
+    const int first = tile.keys.begin + step * kKeys;
+    return {static_cast<int>(tile.extent.keys.batch), static_cast<int>(tile.extent.keys.begin) + first,
+            tile.key_head, min(kKeys, tile.keys.end - first)};
+  }
 };
 
 // One box. One thread arrives.
@@ -54,6 +68,17 @@ HW_DEVICE void fetch_pages(WideTile<kKeys, kDim>& to, const KeySource& source, c
   }
   __syncwarp();
   if (elect_one()) loaded.arrive();
+}
+
+// Whichever of those two the source needs.
+template <int kKeys, int kDim, typename Acquire>
+HW_DEVICE void fetch_boxes(WideTile<kKeys, kDim>& to, const KeySource& source, const KeyRun& run,
+                           Acquire acquire) {
+  if (source.pages) {
+    fetch_pages(to, source, run, acquire);
+  } else {
+    fetch_run(to, source, run, acquire);
+  }
 }
 
 // Each lane looks up one row in each batch, and eight lanes then copy a row. It leaves the arrival to the

@@ -1,4 +1,4 @@
-// The shapes of the forward kernel's tiles, and what the host hands it.
+// The shapes of the persistent forward kernel's tiles, and what the host hands it or the light one.
 #pragma once
 
 #include "cuda/launch.h"
@@ -47,6 +47,8 @@ struct ForwardParams {
   int row_to_query = 0;  // 2^16 / q.heads, rounded up
   unsigned group = 0;
   unsigned tile_count = 0;
+
+  // For the persistent kernel alone.
   int bundle_size = 1;
   unsigned* claims = nullptr;  // counts the bundles taken up after each block's first, if there are any
 };

@@ -2,8 +2,8 @@
 // two gather.
 #pragma once
 
+#include "ops/attention/cuda/hopper/forward/config.cuh"
 #include "ops/attention/cuda/hopper/forward/key_copies.cuh"
-#include "ops/attention/cuda/hopper/forward/tile.cuh"
 
 namespace headwater::attention::cuda::hopper {
 
@@ -13,7 +13,6 @@ HW_DEVICE void fetch_steps(const ForwardParams& params, typename Config::Shared&
                            WideTile<Config::kKeys, kDim>* buffers, Ring<kStages>& ring,
                            Barrier (&gathered)[kStages]) {
   constexpr int kLeadSteps = 2;  // that a bundle has left to fetch when the next is claimed
-  const Problem& problem = params.problem;
   unsigned item = 0;
   const auto acquire = [&]() -> Barrier& {
     ring.acquire(item);
@@ -31,22 +30,16 @@ HW_DEVICE void fetch_steps(const ForwardParams& params, typename Config::Shared&
     if (steps == 0) break;
     const ForwardTile& tile = shared.tile(number);
     for (int step = steps - 1; step >= 0; --step, ++item) {
-      const int first = tile.keys.begin + step * Config::kKeys;
       if (kOfKeys && step == min(steps, kLeadSteps) - 1 && tile.ends_bundle) shared.running_low.arrive();
 
-      const KeySource source{kOfKeys ? params.k : params.v, kOfKeys ? problem.k : problem.v,
-                             kOfKeys ? problem.key_dim : problem.value_dim, params.pages};
-      const KeyRun run{static_cast<int>(tile.extent.keys.batch),
-                       static_cast<int>(tile.extent.keys.begin) + first, tile.key_head,
-                       min(Config::kKeys, tile.keys.end - first)};
+      const KeySource source = kOfKeys ? KeySource::of_keys(params) : KeySource::of_values(params);
+      const KeyRun run = KeyRun::of<Config::kKeys>(tile, step);
       auto& buffer = buffers[ring.stage(item)];
       if (params.gathers) {
         gather_rows(buffer, source, run, acquire);
         gathered[ring.stage(kOfKeys ? item : item - 1)].arrive_after_copies();
-      } else if (params.pages) {
-        fetch_pages(buffer, source, run, acquire);
       } else {
-        fetch_run(buffer, source, run, acquire);
+        fetch_boxes(buffer, source, run, acquire);
       }
       __syncwarp();
     }

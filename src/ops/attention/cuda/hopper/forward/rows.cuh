@@ -3,6 +3,7 @@
 
 #include "ops/attention/cuda/hopper/forward/tile.cuh"
 #include "ops/attention/cuda/hopper/write_rows.cuh"
+#include "ops/attention/cuda/softmax.cuh"
 
 namespace headwater::attention::cuda::hopper {
 
@@ -20,6 +21,12 @@ class ForwardRows {
       return load_slope(params_.problem, tile_.sequence, tile_.head + head(slot));
     };
     return {{slope(0), slope(1)}};
+  }
+
+  template <int kCount>
+  HW_DEVICE void drop(Left (&weights)[kCount], int first_key) const {
+    cuda::drop(weights, params_.problem.dropout, tile_.dropout, tile_.queries.begin + warp_ * kFragmentSize,
+               first_key);
   }
 
   // Of the four lanes that share the rows, the first two write one each.

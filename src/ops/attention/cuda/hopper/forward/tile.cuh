@@ -1,16 +1,11 @@
-// What the forward kernel's warps share: its sizes, a tile's description, and the buffers between them.
+// A tile of either forward kernel.
 #pragma once
 
-#include "cuda/ring.cuh"
-#include "cuda/warpgroup.cuh"
-#include "cuda/wgmma.cuh"
+#include "cuda/tma.cuh"
 #include "ops/attention/cuda/hopper/forward/params.h"
-#include "ops/attention/cuda/hopper/sync.cuh"
 #include "ops/attention/cuda/scores.cuh"
 
 namespace headwater::attention::cuda::hopper {
-
-enum BarrierName : std::uint8_t { kSetUp, kSetUpForFinder, kFirstTurn };
 
 // Some queries of some heads, and the keys that they attend to. Row r is query r / heads and head r % heads.
 struct ForwardTile {
@@ -27,53 +22,55 @@ struct ForwardTile {
   int steps;         // at least 1; 0 marks the end of the work
 };
 
-template <typename Element, Width kWidth>
-struct ForwardConfig {
-  using T = Element;
-  static constexpr ForwardShape kShape = forward_shape(kWidth);
-  static constexpr int kKeyDim = kShape.key_dim;
-  static constexpr int kValueDim = kShape.value_dim;
-  static constexpr int kGroups = kForwardRows / kGroupRows;
-  static constexpr int kKeys = kShape.keys;
-  static constexpr int kStages = kShape.stages;
-  static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
-  static constexpr int kTileStages = 2 * kLargestBundle;  // a bundle in use, and the next
-  static constexpr bool kSoftmaxBound = kShape.softmax_bound();
-  static constexpr int kQueryStages = kWidth == Width::k64 ? 4 : 1;
+template <int kKeys>
+HW_DEVICE void describe_tile(const ForwardParams& params, const Place& place, Extent extent,
+                             ForwardTile& tile) {
+  const Problem& problem = params.problem;
+  const Interval queries{place.first, min(place.first + params.q.tokens, extent.query_count())};
+  const unsigned lane_head = place.lane * params.q.heads;
+  const int split = params.results.splits == 1 ? 0 : static_cast<int>(lane_head / problem.heads);
+  const int head = static_cast<int>(lane_head) - split * problem.heads;
+  Interval keys = extent.keys_seen_by(queries);
+  if (problem.dropout) {
+    keys.begin &= -kDropoutBlock;
+    tile.dropout = {problem.dropout, std::int64_t{place.sequence} * problem.heads + head};
+  }
+  if (params.results.splits > 1) keys = keys.part(split, params.results.splits, kKeys);
+  if (keys.size() == 0) {  // One step that sees nothing writes the empty rows.
+    keys = {};
+    extent.keys.length = 0;
+  }
+  const Interval common = extent.keys_seen_by_all(queries);
+  const Span& span = extent.queries;
 
-  static constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
-  static constexpr int kLaunchRegisters = 168;
-  static constexpr int kProducerRegisters = 40;
-  static constexpr int kConsumerRegisters = 232;
+  tile.extent.queries = span;  // The whole extent would be copied byte by byte.
+  tile.extent.keys = extent.keys;
+  tile.extent.mask = extent.mask;
+  tile.queries = queries;
+  tile.keys = keys;
+  tile.unmasked = {ceil_div(max(common.begin - keys.begin, 0), kKeys),
+                   max(min(common.end, keys.end) - keys.begin, 0) / kKeys};
+  tile.o_offset = params.results.o.offset(split, span.batch, span.begin + queries.begin, head);
+  tile.lse_offset = params.results.lse.offset(split, span.batch, span.begin + queries.begin, head);
+  tile.key_head = static_cast<int>(static_cast<unsigned>(head) / params.group);
+  tile.sequence = place.sequence;
+  tile.head = head;
+  tile.steps = max(ceil_div(keys.size(), kKeys), 1);
+}
 
-  struct Shared {
-    WideTile<kForwardRows, kKeyDim> q[kQueryStages];
-    WideTile<kKeys, kKeyDim> k[kStages];
-    WideTile<kKeys, kValueDim> v[kStages];
-    ForwardTile tiles[kTileStages];
-    Ring<kQueryStages> q_ring;
-    // An item is a step's keys and the step before's values, so the first has no values and the last no keys.
-    Ring<kStages> k_ring, v_ring;
-    Ring<kTileStages> tile_ring;
-    Barrier k_gathered[kStages], v_gathered[kStages];
-    Barrier running_low;  // the keys of the current bundle are nearly all asked for
+// By one thread, which also arrives.
+template <int kRows, int kDim>
+HW_DEVICE void fetch_queries(WideTile<kRows, kDim>& to, const ForwardParams& params, const ForwardTile& tile,
+                             Barrier& loaded) {
+  const Span& span = tile.extent.queries;
+  const Corner at{static_cast<int>(span.batch), static_cast<int>(span.begin) + tile.queries.begin, tile.head,
+                  0};
+  fetch_tokens(to, params.q, at, tile.queries.size(), loaded);
+  loaded.arrive();
+}
 
-    HW_DEVICE ForwardTile& tile(unsigned number) { return tiles[tile_ring.stage(number)]; }
-
-    // Where every instruction counts, consumers wait once for both.
-    HW_DEVICE Barrier& values_loaded(unsigned item) {
-      return kSoftmaxBound ? k_ring.full(item) : v_ring.full(item);
-    }
-
-    HW_DEVICE auto& queries(unsigned number) { return q[q_ring.stage(number)]; }
-
-    // Waits for the tile.
-    HW_DEVICE int steps_of(unsigned number) {
-      tile_ring.wait(number);
-      return __shfl_sync(kAllLanes, tile(number).steps, 0);
-    }
-  };
-  static_assert(sizeof(Shared) <= kHopperSharedBytes);
-};
+HW_DEVICE void prefetch_map(const RaggedMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map.map));
+}
 
 }  // namespace headwater::attention::cuda::hopper

@@ -1,0 +1,90 @@
+#include "ops/attention/cuda/hopper/forward/tiling.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ops/attention/cuda/hopper/sizes.h"
+#include "ops/attention/cuda/packing.h"
+
+namespace headwater::attention::cuda::hopper {
+namespace {
+
+using headwater::cuda::make_ragged_map;
+
+// The keys and values of a section should stay in L2, of which each half keeps its own copy.
+constexpr std::int64_t kSectionBytes = std::int64_t{16} << 20;
+// The copy engine takes about 100 cycles a box, so with smaller ones it is slower than gathering.
+constexpr int kSmallestBox = 16;
+
+int packed_heads(const Problem& problem, int rows) {
+  const std::int64_t length = mean_length(problem.queries.sequences);
+  return choose_packing(problem, rows, [&](int tokens) { return ceil_div<std::int64_t>(length, tokens); });
+}
+
+}  // namespace
+
+std::int64_t mean_keys(const Problem& problem) {
+  return problem.cache ? std::max(problem.cache.capacity, 1) : mean_length(problem.keys.sequences);
+}
+
+bool is_ragged(const Problem& problem) {
+  return problem.queries.has_gaps() || problem.keys.has_gaps() || problem.cache;
+}
+
+// A window or a start may put a step's first key anywhere in a page.
+bool must_gather(const Problem& problem) {
+  const Cache& cache = problem.cache;
+  return cache.page_table &&
+         (cache.page_size % kSmallestBox != 0 || cache.starts || problem.mask.left < cache.capacity);
+}
+
+// Under dropout a tile's keys begin at a multiple of its block.
+std::int64_t reach(const Problem& problem, int queries) {
+  return std::int64_t{problem.mask.left} + problem.mask.right + queries + kDropoutBlock;
+}
+
+Tiling::Tiling(const Problem& problem, int rows)
+    : problem_(problem), heads_(packed_heads(problem, rows)), tokens_(rows / heads_) {}
+
+std::int64_t Tiling::blocks() const {
+  return ceil_div<std::int64_t>(mean_length(problem_.queries.sequences), tokens_);
+}
+
+std::int64_t Tiling::tiles() const {
+  return problem_.sequence_count() * blocks() * (problem_.heads / heads_);
+}
+
+std::int64_t Tiling::keys_in_reach() const { return std::min(mean_keys(problem_), reach(problem_, tokens_)); }
+
+// Enough lanes to fill L2, but no fewer than let the last section end evenly on all multiprocessors.
+int Tiling::choose_section() const {
+  const std::int64_t bytes = mean_keys(problem_) * 2 * (problem_.key_dim + problem_.value_dim);
+  const std::int64_t fitting = std::max<std::int64_t>(kSectionBytes / bytes, 1) * (problem_.group() / heads_);
+  const auto even = ceil_div<std::int64_t>(std::int64_t{2} * multiprocessors(problem_), blocks());
+  return static_cast<int>(std::min(std::max(fitting, even), kMostInt));
+}
+
+ForwardParams Tiling::params(const Partials& results, int step_keys) const {
+  const Problem& problem = problem_;
+  const Sequences& queries = problem.queries.sequences;
+  ForwardParams params{
+      .q = make_ragged_map({problem.q, problem.key_dim}, queries, problem.heads, tokens_, heads_),
+      .problem = problem,
+      .results = results,
+      .order = {.block = tokens_,
+                .lanes = problem.heads / heads_ * results.splits,
+                .section = choose_section()},
+      .pages = Pages(problem.cache),
+      .gathers = must_gather(problem),
+      .row_to_query = ceil_div(1 << 16, heads_),
+      .group = static_cast<unsigned>(problem.group())};
+  if (!params.gathers) {
+    const int box = params.pages ? std::gcd(problem.cache.page_size, step_keys) : step_keys;
+    params.k = make_ragged_map({problem.k, problem.key_dim}, key_rows(problem), problem.key_heads, box);
+    params.v = make_ragged_map({problem.v, problem.value_dim}, key_rows(problem), problem.key_heads, box);
+  }
+  params.tile_count = static_cast<unsigned>(params.order.tile_count(queries));
+  return params;
+}
+
+}  // namespace headwater::attention::cuda::hopper
