@@ -93,11 +93,15 @@ struct GateChannel {
   float bias = 0.0F;
 
   // Kept finite and above zero, so that no product with it is 0 x inf. A NaN stays one.
-  static HW_DEVICE float load_rate(const GateParams& gate, int head) {
-    if (!gate.a_log) return 1.0F;
-    const float rate = exp2_fast(kLog2E * load_float(gate.a_log, gate.a_log.offset(0, 0, head)));
+  static HW_DEVICE float rate_of(float a_log) {
+    const float rate = exp2_fast(kLog2E * a_log);
     if (rate < FLT_MIN) return FLT_MIN;
     return rate > FLT_MAX ? FLT_MAX : rate;
+  }
+
+  static HW_DEVICE float load_rate(const GateParams& gate, int head) {
+    if (!gate.a_log) return 1.0F;
+    return rate_of(load_float(gate.a_log, gate.a_log.offset(0, 0, head)));
   }
 
   static HW_DEVICE GateChannel load(const GateParams& gate, int head, int channel) {

@@ -207,7 +207,7 @@ struct Staged : StagedLowRank<kRule> {
     const auto raw_a = fetched_a.floats();
 #pragma unroll
     for (int i = 0; i < kSegments; ++i) {
-      const LowRank low_rank = LowRank::of(chunk.p, raw_a[i], raw_b[i]);
+      const LowRank low_rank = LowRank::of(chunk.p.key_rate, raw_a[i], raw_b[i]);
       this->a[chunk.token(i)][chunk.lane] = low_rank.a;
       this->b[chunk.token(i)][chunk.lane] = low_rank.b;
     }

@@ -74,7 +74,7 @@ class Worker {
 #pragma unroll
     for (int i = 0; i < kSegments; ++i) {
       if (i >= chunk_.token_count() || !chunk_.has_key()) break;
-      const LowRank d = LowRank::gradient(p_, raw_a[i], raw_b[i], {total(kDa, i), total(kDb, i)});
+      const LowRank d = LowRank::gradient(p_.key_rate, raw_a[i], raw_b[i], {total(kDa, i), total(kDb, i)});
       chunk_.store_key(da, i, head, d.a);
       chunk_.store_key(db, i, head, d.b);
     }

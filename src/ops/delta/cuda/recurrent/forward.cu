@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kScanThreads, forward_occupancy(kRule, kKeys))
   const std::int64_t slot = p.pool.read.of(place.sequence);
   const Span span = p.sequences.span(place.sequence);
   State<kKeys> s;
-  with_storage(scan.from.view, [&]<typename E>() { s.template load<E>(p, place, scan.from, slot); });
+  with_storage(scan.from.view, [&]<typename E>() { s.template load<E>(p.key_dim, place, scan.from, slot); });
   // By the warp that is the last to get a token, so that no load of a decoding step waits for this one.
   if (threadIdx.x == kScanThreads - 1) first_stop = p.pool.next_stop(place.sequence, span.length, {});
 
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kScanThreads, forward_occupancy(kRule, kKeys))
     }
     if (position + end == stop.position) {
       const StateView& to = p.pool.is_checkpoint(stop) ? scan.checkpoints : scan.to;
-      with_storage(to.view, [&]<typename E>() { s.template store<E>(p, place, to, stop.slot); });
+      with_storage(to.view, [&]<typename E>() { s.template store<E>(p.key_dim, place, to, stop.slot); });
       if (--stops_left == 0) return;
       stop = p.pool.next_stop(place.sequence, span.length, stop);
     } else {

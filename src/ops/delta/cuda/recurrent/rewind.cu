@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kScanThreads, scan_occupancy(kKeys))
   constexpr int kStage = Stage<kRule, kKeys>::kTokens;
   const Place place(p, scan);
   State<kKeys> ds;
-  ds.template load<float>(p, place, scan.from, place.sequence);
+  ds.template load<float>(p.key_dim, place, scan.from, place.sequence);
 
   const Span span = p.sequences.span(place.sequence);
   const std::int64_t last_stage = (ceil_div<std::int64_t>(span.length, kStage) - 1) * kStage;
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kScanThreads, scan_occupancy(kKeys))
       store_float(dv, dv.offset(span.batch, token, place.head, place.own_value()), place.own(step.dv));
     }
   }
-  ds.template store<float>(p, place, scan.to, place.sequence);
+  ds.template store<float>(p.key_dim, place, scan.to, place.sequence);
 }
 
 }  // namespace

@@ -25,13 +25,13 @@ struct LowRank {
   float b;
 
   // From what Problem::a and Problem::b hold.
-  static HW_HOST_DEVICE LowRank of(const Problem& p, float given_a, float given_b) {
-    return p.key_rate ? LowRank{-given_a, given_a * given_b} : LowRank{given_a, given_b};
+  static HW_HOST_DEVICE LowRank of(bool key_rate, float given_a, float given_b) {
+    return key_rate ? LowRank{-given_a, given_a * given_b} : LowRank{given_a, given_b};
   }
 
   // From the gradients of a and b, to those of what Problem::a and Problem::b hold.
-  static HW_HOST_DEVICE LowRank gradient(const Problem& p, float given_a, float given_b, LowRank d) {
-    return p.key_rate ? LowRank{d.b * given_b - d.a, d.b * given_a} : d;
+  static HW_HOST_DEVICE LowRank gradient(bool key_rate, float given_a, float given_b, LowRank d) {
+    return key_rate ? LowRank{d.b * given_b - d.a, d.b * given_a} : d;
   }
 };
 

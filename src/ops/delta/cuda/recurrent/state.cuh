@@ -27,20 +27,20 @@ struct State {
 
   // Neither does anything without a slot. The state in memory has elements of type E.
   template <typename E>
-  HW_DEVICE void load(const Problem& p, const auto& place, const StateView& from, std::int64_t slot) {
+  HW_DEVICE void load(int key_dim, const auto& place, const StateView& from, std::int64_t slot) {
     visit<E>(
-        p, place, from, slot,
+        key_dim, place, from, slot,
         [](bool exists, const E* at, float& a, float& b, float& c, float& d) {
-          const float4 quad = load_quad(or_zeros(exists, at));
+          const float4 quad = kRows <= kFewRows ? load_quad(at, exists) : load_quad(or_zeros(exists, at));
           a = quad.x, b = quad.y, c = quad.z, d = quad.w;
         },
         [](bool exists, const E* at, float& x) { x = load_single(or_zeros(exists, at)); });
   }
 
   template <typename E>
-  HW_DEVICE void store(const Problem& p, const auto& place, const StateView& to, std::int64_t slot) {
+  HW_DEVICE void store(int key_dim, const auto& place, const StateView& to, std::int64_t slot) {
     visit<E>(
-        p, place, to, slot,
+        key_dim, place, to, slot,
         [](bool exists, E* at, float a, float b, float c, float d) {
           if (exists) store_quad(at, {a, b, c, d});
         },
@@ -66,16 +66,17 @@ struct State {
  private:
   // Quads along the keys pass through a second set of registers, for which 256 keys leave no room.
   static constexpr int kRowsAtOnce = 16;
+  static constexpr int kFewRows = 8;  // see or_zeros()
 
   // Pairs each register with its address, through `quad` if the strides allow and through `single` if not.
   template <typename E, int kBegin = 0, typename Quad, typename Single>
-  HW_DEVICE void visit(const Problem& p, const auto& place, const StateView& state, std::int64_t slot,
-                       Quad quad, Single single) {
+  HW_DEVICE void visit(int key_dim, const auto& place, const StateView& state, std::int64_t slot, Quad quad,
+                       Single single) {
     constexpr int kEnd = std::min(kBegin + kRowsAtOnce, kRows);
     if (!state.view || slot == kNoSlot || place.value >= place.slice_end) return;
     const View& view = state.view;
     E* first = opaque(view.at<E>(slot, place.head, place.key, place.value));
-    const int keys = p.key_dim - place.key;
+    const int keys = key_dim - place.key;
     const int values = place.slice_end - place.value;
 
     if (state.quads == StateView::Quads::kAlongValues) {
@@ -103,7 +104,7 @@ struct State {
       }
     }
     if constexpr (kEnd < kRows) {
-      if (key(kEnd) < keys) visit<E, kEnd>(p, place, state, slot, quad, single);
+      if (key(kEnd) < keys) visit<E, kEnd>(key_dim, place, state, slot, quad, single);
     }
   }
 };

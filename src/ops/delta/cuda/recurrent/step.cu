@@ -12,6 +12,7 @@
 
 #include "cuda/activations.cuh"
 #include "cuda/decay.cuh"
+#include "cuda/overlap.cuh"
 #include "headwater/runtime.h"
 #include "ops/delta/cuda/recurrent/seat.cuh"
 #include "ops/delta/cuda/recurrent/state.cuh"
@@ -23,8 +24,6 @@ constexpr int kMostWarps = kMaxHeadDim / kWarpSize;
 constexpr int kRegisters = 80;  // for 24 warps on a multiprocessor; more would spill
 
 using Patch = State<kWarpSize, kPatchLanes>;
-
-HW_DEVICE float scalar(const Fetched<1>& fetched) { return fetched.floats()[0]; }
 
 // One value's sums over some keys, or over all. q and k are as given, without their norms or the scale.
 struct Sums {
@@ -56,21 +55,24 @@ struct Shared {
 };
 
 template <Rule kRule>
-HW_DEVICE void stage_key(Shared& shared, const Problem& p, const Inputs<kRule>& inputs, float rate) {
+HW_DEVICE void stage_key(Shared& shared, const StepJob& job, const Inputs<kRule>& inputs) {
   const unsigned key = thread_id();
-  const float q = shared.q[key] = scalar(inputs.q);
-  const float k = shared.k[key] = scalar(inputs.k);
-  float g = scalar(inputs.g);
+  const float q = shared.q[key] = job.q.widen(inputs.q);
+  const float k = shared.k[key] = job.k.widen(inputs.k);
+  float g = job.g.widen(inputs.g);
   float4 dots{sum_lanes(q * k)};
   if constexpr (kRule == Rule::kDplr) {
-    const LowRank low_rank = LowRank::of(p, scalar(inputs.first), scalar(inputs.second));
+    const LowRank low_rank =
+        LowRank::of(job.key_rate, job.first.widen(inputs.first), job.second.widen(inputs.second));
     shared.a[key] = low_rank.a;
     shared.b[key] = low_rank.b;
     dots.y = sum_lanes(q * low_rank.b);
   } else {
     dots.y = sum_lanes(q * q);
     dots.z = sum_lanes(k * k);
-    g = GateChannel{rate, scalar(inputs.first)}.log_decay(p.gate.form, p.gate.lower_bound, g);
+    const GateChannel gate{GateChannel::rate_of(job.a_log.widen(inputs.a_log)),
+                           job.first.widen(inputs.first)};
+    g = gate.log_decay(job.gate_form, job.lower_bound, g);
   }
   shared.decay[key] = Decay::of(g);
   if (key % kWarpSize == 0) shared.dots[key / kWarpSize] = dots;
@@ -131,52 +133,59 @@ HW_DEVICE void write(Patch& s, const auto& seat, const float* keys, float own) {
 
 // Turns Z into the new state, and returns o for the thread's own value.
 template <Rule kRule>
-HW_DEVICE float finish(Patch& s, const Shared& shared, const Problem& p, const auto& seat,
+HW_DEVICE float finish(Patch& s, const Shared& shared, const StepJob& job, const auto& seat,
                        const Inputs<kRule>& inputs) {
   const Sums sums = shared.total();
-  const float v = scalar(inputs.v);
+  const float v = job.v.widen(inputs.v);
   if constexpr (kRule == Rule::kDplr) {
     write(s, seat, shared.k, v);
     write(s, seat, shared.b, sums.read);
-    return p.scale * fmaf(sums.q_x, sums.read, fmaf(sums.q_k, v, sums.query));
+    return job.scale * fmaf(sums.q_x, sums.read, fmaf(sums.q_k, v, sums.query));
   } else {
-    const float q_factor = p.qk_l2norm ? rsqrtf(sums.q_x + kL2NormEpsilon) : 1.0F;
-    const float k_factor = p.qk_l2norm ? rsqrtf(sums.k_k + kL2NormEpsilon) : 1.0F;
-    const float u = activate_beta(scalar(inputs.second), p.beta_activation) * fmaf(-k_factor, sums.read, v);
+    const float q_factor = job.qk_l2norm ? rsqrtf(sums.q_x + kL2NormEpsilon) : 1.0F;
+    const float k_factor = job.qk_l2norm ? rsqrtf(sums.k_k + kL2NormEpsilon) : 1.0F;
+    const float u =
+        activate_beta(job.second.widen(inputs.second), job.beta_activation) * fmaf(-k_factor, sums.read, v);
     write(s, seat, shared.k, k_factor * u);
-    return p.scale * q_factor * fmaf(sums.q_k * k_factor, u, sums.query);
+    return job.scale * q_factor * fmaf(sums.q_k * k_factor, u, sums.query);
   }
 }
 
 // A packed sequence may have any number of tokens, so there is a loop all the same.
 template <Rule kRule, typename E, Quads kQuads>
-__global__ void __maxnreg__(kRegisters)
-    step_forward(const __grid_constant__ Problem p, const Grid grid, const View final_state, const View o) {
+__global__ void __maxnreg__(kRegisters) step_forward(const __grid_constant__ StepJob job) {
   __shared__ Shared shared;
-  const Seat<kQuads> seat(p, grid);
-  const std::int64_t from = p.pool.read.of(seat.sequence);
-  const Span span = p.sequences.span(seat.sequence);
-  const auto length = static_cast<int>(span.length);
+  const Seat<kQuads> seat(job);
+  wait_for_previous_kernel();
+  std::int64_t from = seat.sequence;
+  Span span{seat.sequence, 0, 1};
+  if (__builtin_expect(!job.simple, 0)) {
+    from = job.read.of(seat.sequence);
+    span = job.sequences.span(seat.sequence);
+  }
+  auto row = static_cast<unsigned>(span.batch + span.begin);
+  const auto end = static_cast<unsigned>(row + span.length);
   // The token is needed first, and would queue behind the state.
-  auto inputs = Inputs<kRule>::fetch(p, grid, seat, {span, 0, seat.head}, length > 0);
+  Inputs<kRule> inputs(job, seat, row, row != end);
+  __syncwarp();  // or ptxas swaps the two
   Patch s;
-  s.load<E>(p, seat, {p.initial_state, kQuads}, from);
-  const float rate = kRule == Rule::kDplr ? 1.0F : GateChannel::load_rate(p.gate, seat.head);
+  s.load<E>(job.key_dim, seat, {job.initial_state, kQuads}, from);
 
 #pragma unroll 1
-  for (int t = 0; t < length; ++t) {
-    stage_key(shared, p, inputs, rate);
+  while (row != end) {
+    stage_key(shared, job, inputs);
     decay_and_read<kRule>(s, shared, seat);
     __syncthreads();
-    const float result = finish(s, shared, p, seat, inputs);
-    if (threadIdx.x < kWarpSize && seat.own_value < p.value_dim) {
-      store_float(o, Moment(span, t, seat.head).offset(o, seat.head, seat.own_value), result);
-    }
-    if (t + 1 == length) break;
-    inputs = Inputs<kRule>::fetch(p, grid, seat, {span, t + 1, seat.head}, true);
+    const float result = finish(s, shared, job, seat, inputs);
+    if (threadIdx.x < kWarpSize && seat.own_value < job.value_dim)
+      job.o.store(row, opaque(seat.head), opaque(seat.own_value), result);
+    if (++row == end) break;
+    inputs = Inputs<kRule>(job, seat, row, true);
     __syncthreads();  // every warp is done with this token
   }
-  if (final_state) s.store<E>(p, seat, {final_state, kQuads}, p.pool.write.of(seat.sequence));
+  if (!job.final_state) return;
+  s.store<E>(job.key_dim, seat, {job.final_state, kQuads},
+             job.simple ? seat.sequence : job.write.of(seat.sequence));
 }
 
 // The quads that both states have.
@@ -204,15 +213,16 @@ bool is_one_step(const Problem& problem) {
 void step(const Problem& problem, const Forward& results, cudaStream_t stream) {
   const Quads quads = common_quads(problem, problem.initial_state, results.final_state);
   const int slices = ceil_div(problem.value_dim, kWarpSize);
-  const Grid grid{Divisor(slices), Divisor(problem.value_heads),
-                  Divisor(problem.value_heads / problem.key_heads)};
-  const Launch shape{"a decoding step", problem.sequences.count * problem.value_heads * slices,
-                     ceil_div(problem.key_dim, kWarpSize) * kWarpSize, 0, stream};
+  const Launch shape{.name = "a decoding step",
+                     .blocks = problem.sequences.count * problem.value_heads * slices,
+                     .threads = ceil_div(problem.key_dim, kWarpSize) * kWarpSize,
+                     .stream = stream,
+                     .overlaps = true};
   with_rule(problem, [&](auto rule) {
     // Only a pool holds bf16, and it is both states.
     const bool in_bf16 = problem.initial_state.dtype == DType::kBFloat16;
-    launch(in_bf16 ? pick<rule(), bf16>(quads) : pick<rule(), float>(quads), shape, problem, grid,
-           results.final_state, results.o);
+    launch(in_bf16 ? pick<rule(), bf16>(quads) : pick<rule(), float>(quads), shape,
+           StepJob(problem, results, slices));
   });
 }
 

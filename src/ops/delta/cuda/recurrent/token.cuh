@@ -142,7 +142,7 @@ struct Token<Rule::kDplr, kKeys> : TokenBase<kKeys> {
 #pragma unroll
     for (int i = 0; i < source.kKeysPerLane; ++i) {
       const int key = i * kWarpSize + lane;
-      const LowRank low_rank = LowRank::of(p, raw_a[i], raw_b[i]);
+      const LowRank low_rank = LowRank::of(p.key_rate, raw_a[i], raw_b[i]);
       this->q[key] = raw_q[i] * p.scale;
       this->k[key] = raw_k[i];
       this->decay[key] = Decay::of(g[i]);
