@@ -77,6 +77,11 @@ struct Remainders {
   HW_HOST_DEVICE std::uint8_t* present(std::int64_t block, int head) const {
     return flags + (block * heads + head) * kChunksPerBlock;
   }
+
+  // For a chunk that is counted from the start of a block, and may lie in a later one.
+  HW_HOST_DEVICE std::uint8_t& present(std::int64_t block, int head, int chunk) const {
+    return present(block + chunk / kChunksPerBlock, head)[chunk % kChunksPerBlock];
+  }
 };
 
 // The vectors of key channels: k and q for rules with a key, and a, q, b and k for DPLR. Both start with the
@@ -118,8 +123,11 @@ struct ScanParams {
   Summary summary = Summary::kNone;
   int identity_column = 0;  // where I starts in a summary's first state
 
+  // Such a scan has no input, and its output is a summary's U.
+  HW_HOST_DEVICE bool gives_weights() const { return summary == Summary::kTransposed; }
+
   // In reverse they meet only the input.
-  HW_HOST_DEVICE bool has_queries() const { return !(reverse && summary == Summary::kTransposed); }
+  HW_HOST_DEVICE bool has_queries() const { return !(reverse && gives_weights()); }
 
   // A sequence's or a segment's rows in the two states.
   HW_HOST_DEVICE std::int64_t first_row(int state) const {
@@ -131,7 +139,7 @@ struct ScanParams {
 
   // The rows of B are written in whole quads.
   HW_HOST_DEVICE int state_rows() const {
-    return summary == Summary::kTransposed ? whole_quads(problem.key_dim) : problem.key_dim;
+    return gives_weights() ? whole_quads(problem.key_dim) : problem.key_dim;
   }
   HW_HOST_DEVICE int state_columns() const {
     if (summary == Summary::kNone) return problem.value_dim;

@@ -112,8 +112,7 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(const __grid_constant_
 
   const std::int64_t first_block = first_block_of(sequences, part);
   const auto has_remainders = [&](int chunk) {
-    return summaries.remainders.present(first_block + chunk / kChunksPerBlock,
-                                        head)[chunk % kChunksPerBlock] != 0;
+    return summaries.remainders.present(first_block, head, chunk) != 0;
   };
   bool any = false;
   for (int chunk = threadIdx.x; chunk * kChunk < part.span.length; chunk += kThreads)

@@ -69,14 +69,17 @@ struct Kda : KdaLayout {
     // Loops of their own take time to compile, so only the usual chunks get them, and only on Hopper.
     constexpr DType kUsual = std::is_same_v<T, bf16> ? DType::kBFloat16 : DType::kFloat16;
     const bool usual = kHasWgmma && kPanels <= 2 && length == kChunk && problem.g.dtype == kUsual;
+    const auto run_usual = [&](Care known, bool queries) {
+      with_gate_form(problem.gate.form, [&](GateForm form) { run({kUsual, kChunk, known, queries}, form); });
+    };
     if (care.thorough) {
       run({problem.g.dtype, length, {true, true}, true}, problem.gate.form);
-    } else if (usual && (kPanels == 2 || !care.split)) {
-      with_gate_form(problem.gate.form, [&](GateForm form) {
-        if (kPanels == 2 && care.split) return run({kUsual, kChunk, {true, false}, true}, form);
-        if (kPanels == 2 && !params.has_queries()) return run({kUsual, kChunk, {}, false}, form);
-        run({kUsual, kChunk, {}, true}, form);
-      });
+    } else if (usual && kPanels == 2 && care.split) {
+      run_usual({true, false}, true);
+    } else if (usual && kPanels == 2 && !params.has_queries()) {
+      run_usual({}, false);
+    } else if (usual && !care.split) {
+      run_usual({}, true);
     } else {
       run({problem.g.dtype, length, {care.split, false}, true}, problem.gate.form);
     }

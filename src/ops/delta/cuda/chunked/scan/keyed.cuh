@@ -125,9 +125,9 @@ class KeyedStep {
     Fragment errors = generate([&](int i) { return v[i] - k_scale[i] * reads[0][i]; });
     const auto residual = Precision::round(errors);
     const auto& solved = Precision::part(slot.mixers[0].matrices);
-    multiply(errors, residual, load<Right>(solved));
+    multiply(errors, residual, state.load_mixer(solved, 0));
     Fragment o = reads[1] * scales.q.load();
-    multiply(o, residual, load<Right>(solved, kChunk));
+    multiply(o, residual, state.load_mixer(solved, kChunk));
     const auto update = Precision::round(errors * scales.write.load());
     state.stage_output(slot, o);
     if (Precision::kSplit && state.gives_weights()) errors = o;  // whose remainder is wanted instead

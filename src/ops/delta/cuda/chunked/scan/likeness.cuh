@@ -42,15 +42,13 @@ template <typename Rule>
 HW_DEVICE Care choose_care(const Likeness& likeness, Slot<Rule>& slot, const ScanParams& params,
                            const Job& job, int step) {
   const bool split = likeness.delicate || likeness.narrow;
-  const bool weighs = params.summary == Summary::kTransposed;
+  const bool weighs = params.gives_weights();
   const Care care{split, likeness.reflecting || (split && weighs)};
   if (lane_id() == 0) {
     slot.care = care;
-    if (params.remainders.flags != nullptr && job.first_value == 0) {
-      const int chunk = job.chunk_at(step);
-      params.remainders.present(job.first_block + chunk / kChunksPerBlock,
-                                job.head)[chunk % kChunksPerBlock] = weighs ? split : likeness.delicate;
-    }
+    if (params.remainders.flags != nullptr && job.first_value == 0)
+      params.remainders.present(job.first_block, job.head, job.chunk_at(step)) =
+          weighs ? split : likeness.delicate;
   }
   return care;
 }

@@ -23,7 +23,7 @@ struct Sources {
   template <typename Describe>
   Sources(const ScanParams& params, Describe describe)
       : input(describe(params.input, params.problem.value_heads)),
-        input_column(params.summary == Summary::kTransposed ? kMaxHeadDim : 0) {
+        input_column(params.gives_weights() ? kMaxHeadDim : 0) {
     for (int n = 0; n < kOperands; ++n) of_panel[n] = describe(params.operands[n], params.problem.key_heads);
     if (!params.g) return;
     of_panel[kOperands] = describe(params.g, params.problem.value_heads);

@@ -11,10 +11,11 @@ using namespace headwater::cuda;
 // How the tokens of a chunk pass one kind of write on to each other: what a reads of it, above what q reads.
 union Mixer {
   using System = Tile<float, 2 * kFragmentSize, kFragmentSize>;
+  using Matrices = HalfTile<2 * kFragmentSize, kFragmentSize>;
 
   Strip scratch;  // free for the panels, until the scores are known
   System system;
-  Split<HalfTile<2 * kFragmentSize, kFragmentSize>> matrices;
+  Split<Matrices> matrices;
 };
 
 // With T = (I + L)^-1 for a strictly lower L, writes T - I above M T.

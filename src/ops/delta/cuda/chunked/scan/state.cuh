@@ -69,10 +69,21 @@ class State {
   }
 
   HW_DEVICE float scale() const { return params_.problem.scale; }
-  HW_DEVICE bool gives_weights() const { return params_.summary == Summary::kTransposed; }
+  HW_DEVICE bool gives_weights() const { return params_.gives_weights(); }
 
   HW_DEVICE Left load_input(const ChunkSlot& slot) const {
+    if constexpr (kKeepsPieces) return {load_matrices<true>(slot.values[group_].data + input_piece_)};
     return load_transposed<Left>(slot.values[group_], 0, column_);
+  }
+
+  // The upper or the lower matrix of a mixer.
+  HW_DEVICE Right load_mixer(const Mixer::Matrices& tile, int row) const {
+    if constexpr (kKeepsPieces) return {load_matrices(&tile.piece(row, 0) + mixer_piece_)};
+    return load<Right>(tile, row);
+  }
+
+  HW_DEVICE Split<Right> load_mixer(const Split<Mixer::Matrices>& tile, int row) const {
+    return {load_mixer(tile.high, row), load_mixer(tile.low, row)};
   }
 
   // Starts the products of the state with the transposes of neighbouring strips, and if `with_low` adds those
@@ -142,9 +153,9 @@ class State {
   HW_DEVICE void emit_output(ChunkSlot& slot, int chunk) const {
     if constexpr (kVectorsOnly) {
       const uint4 piece = slot.values[group_].data[output_.piece];
-      if (chunk * kChunk < output_.rows) {
-        *reinterpret_cast<uint4*>(output_.first + chunk * kChunk * params_.output.view.stride[1]) = piece;
-      }
+      const std::uint64_t step = kChunk * sizeof *output_.first * params_.output.view.stride[1];
+      auto* const to = reinterpret_cast<std::byte*>(output_.first) + static_cast<unsigned>(chunk) * step;
+      if (chunk * kChunk < output_.rows) *reinterpret_cast<uint4*>(to) = piece;
     } else if (params_.output) {
       emit(slot, params_.output, chunk);
     }
@@ -168,6 +179,16 @@ class State {
  private:
   static constexpr int kPanels = Rule::kPanels;
   static constexpr int kFragments = kPanels * kStripFragments;
+  // Where the step is the limit and there are registers to spare, a lane finds its places in a slot's tiles
+  // only once. Only the gated delta rule writes with the strip that it reads with.
+  static constexpr bool kKeepsPieces = kHasWgmma && Rule::kToEnd == kOperandA && kPanels == 2;
+
+  template <typename Operand, bool kTranspose, typename AnyTile>
+  static HW_DEVICE int find_piece(int column) {
+    if constexpr (!kKeepsPieces) return 0;
+    const AnyTile& any = shared_memory<AnyTile>();
+    return opaque(static_cast<int>(block_piece<Operand, kTranspose>(any, 0, column) - any.data));
+  }
 
   // Adds what rounding took from the state, and from the error's reader. Registers are short, so each warp
   // multiplies alone, a fragment at a time.
@@ -214,7 +235,11 @@ class State {
   // Through this warp's columns of the input, which it has read by now.
   HW_DEVICE void stage(ChunkSlot& slot, const Left& result) const {
     __syncwarp();
-    store_transposed(result, slot.values[group_], 0, column_);
+    if constexpr (kKeepsPieces) {
+      store_matrices<true>(slot.values[group_].data + input_piece_, result);
+    } else {
+      store_transposed(result, slot.values[group_], 0, column_);
+    }
     __syncwarp();
   }
 
@@ -250,6 +275,8 @@ class State {
   const int column_;
   const int first_value_;
   const OutputPiece output_;
+  const int input_piece_ = find_piece<Left, true, Strip>(column_);
+  const int mixer_piece_ = find_piece<Right, false, Mixer::Matrices>(0);
   Fragment s_[kFragments];
 };
 
