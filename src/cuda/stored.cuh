@@ -24,10 +24,16 @@ HW_DEVICE void store_single(bf16* to, float x) { *to = __float2bfloat16_rn(x); }
 // load. It would also merge quads with a neighbouring branch's single elements, and so split them in four.
 #define HW_LOAD_IF(exists, load) "{ .reg .pred p; setp.ne.b32 p, " exists ", 0; @p ld.global.ca." load "; }"
 
-HW_DEVICE std::uint32_t load_half(const void* from, bool exists) {
+HW_DEVICE float load_single(const float* from, bool exists) {
+  float x = 0.0F;
+  asm volatile(HW_LOAD_IF("%2", "f32 %0, [%1]") : "+f"(x) : "l"(from), "r"(int{exists}) : "memory");
+  return x;
+}
+
+HW_DEVICE float load_single(const bf16* from, bool exists) {
   std::uint32_t bits = 0;
   asm volatile(HW_LOAD_IF("%2", "u16 %0, [%1]") : "+r"(bits) : "l"(from), "r"(int{exists}) : "memory");
-  return bits;
+  return unpack<bf16>(bits).x;
 }
 
 HW_DEVICE float4 load_quad(const float* from, bool exists = true) {
@@ -39,9 +45,10 @@ HW_DEVICE float4 load_quad(const float* from, bool exists = true) {
   return x;
 }
 
+// A decoding step's block takes half of each line. The first to ask brings in all of it.
 HW_DEVICE float4 load_quad(const bf16* from, bool exists = true) {
   std::uint32_t low = 0, high = 0;
-  asm volatile(HW_LOAD_IF("%3", "v2.b32 {%0, %1}, [%2]")
+  asm volatile(HW_LOAD_IF("%3", "L2::128B.v2.b32 {%0, %1}, [%2]")
                : "+r"(low), "+r"(high)
                : "l"(from), "r"(int{exists})
                : "memory");

@@ -42,13 +42,17 @@ struct Seat {
   }
 };
 
-// A thread's key and value of one token, on their way from memory. Those that do not exist are zeros.
-template <Rule kRule>
-struct Inputs {
-  Element q, k, g, v;
-  Element first, second;
-  Element a_log;
+// A thread's key and value of one token. Those that do not exist are zeros.
+template <typename E>
+struct Given {
+  E q, k, g, v;
+  E first, second;  // as in StepJob
+  E a_log;
+};
 
+// The same, on their way from memory.
+template <Rule kRule>
+struct Inputs : Given<Element> {
   // Opaque numbers keep the offsets out of registers between tokens.
   HW_DEVICE Inputs(const StepJob& job, const auto& seat, unsigned row, bool exists) {
     const unsigned head = opaque(seat.head);
@@ -69,6 +73,13 @@ struct Inputs {
       second = job.second.fetch(row, head, value, has_value);
       a_log = job.a_log.fetch(0, head, 0, bool{job.a_log});
     }
+  }
+
+  // Waits for them. What is needed only later is made opaque, or it would keep both of its registers.
+  HW_DEVICE Given<float> widen(const StepJob& job) const {
+    return {job.q.widen(q),         job.k.widen(k),         job.g.widen(g),
+            opaque(job.v.widen(v)), job.first.widen(first), opaque(job.second.widen(second)),
+            job.a_log.widen(a_log)};
   }
 };
 

@@ -34,7 +34,9 @@ struct State {
           const float4 quad = kRows <= kFewRows ? load_quad(at, exists) : load_quad(or_zeros(exists, at));
           a = quad.x, b = quad.y, c = quad.z, d = quad.w;
         },
-        [](bool exists, const E* at, float& x) { x = load_single(or_zeros(exists, at)); });
+        [](bool exists, const E* at, float& x) {
+          x = kRows <= kFewRows ? load_single(at, exists) : load_single(or_zeros(exists, at));
+        });
   }
 
   template <typename E>

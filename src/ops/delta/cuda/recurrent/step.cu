@@ -55,23 +55,21 @@ struct Shared {
 };
 
 template <Rule kRule>
-HW_DEVICE void stage_key(Shared& shared, const StepJob& job, const Inputs<kRule>& inputs) {
+HW_DEVICE void stage_key(Shared& shared, const StepJob& job, const Given<float>& given) {
   const unsigned key = thread_id();
-  const float q = shared.q[key] = job.q.widen(inputs.q);
-  const float k = shared.k[key] = job.k.widen(inputs.k);
-  float g = job.g.widen(inputs.g);
+  const float q = shared.q[key] = given.q;
+  const float k = shared.k[key] = given.k;
+  float g = given.g;
   float4 dots{sum_lanes(q * k)};
   if constexpr (kRule == Rule::kDplr) {
-    const LowRank low_rank =
-        LowRank::of(job.key_rate, job.first.widen(inputs.first), job.second.widen(inputs.second));
+    const LowRank low_rank = LowRank::of(job.key_rate, given.first, given.second);
     shared.a[key] = low_rank.a;
     shared.b[key] = low_rank.b;
     dots.y = sum_lanes(q * low_rank.b);
   } else {
     dots.y = sum_lanes(q * q);
     dots.z = sum_lanes(k * k);
-    const GateChannel gate{GateChannel::rate_of(job.a_log.widen(inputs.a_log)),
-                           job.first.widen(inputs.first)};
+    const GateChannel gate{GateChannel::rate_of(given.a_log), given.first};
     g = gate.log_decay(job.gate_form, job.lower_bound, g);
   }
   shared.decay[key] = Decay::of(g);
@@ -134,9 +132,9 @@ HW_DEVICE void write(Patch& s, const auto& seat, const float* keys, float own) {
 // Turns Z into the new state, and returns o for the thread's own value.
 template <Rule kRule>
 HW_DEVICE float finish(Patch& s, const Shared& shared, const StepJob& job, const auto& seat,
-                       const Inputs<kRule>& inputs) {
+                       const Given<float>& given) {
   const Sums sums = shared.total();
-  const float v = job.v.widen(inputs.v);
+  const float v = given.v;
   if constexpr (kRule == Rule::kDplr) {
     write(s, seat, shared.k, v);
     write(s, seat, shared.b, sums.read);
@@ -144,8 +142,7 @@ HW_DEVICE float finish(Patch& s, const Shared& shared, const StepJob& job, const
   } else {
     const float q_factor = job.qk_l2norm ? rsqrtf(sums.q_x + kL2NormEpsilon) : 1.0F;
     const float k_factor = job.qk_l2norm ? rsqrtf(sums.k_k + kL2NormEpsilon) : 1.0F;
-    const float u =
-        activate_beta(job.second.widen(inputs.second), job.beta_activation) * fmaf(-k_factor, sums.read, v);
+    const float u = activate_beta(given.second, job.beta_activation) * fmaf(-k_factor, sums.read, v);
     write(s, seat, shared.k, k_factor * u);
     return job.scale * q_factor * fmaf(sums.q_k * k_factor, u, sums.query);
   }
@@ -173,10 +170,11 @@ __global__ void __maxnreg__(kRegisters) step_forward(const __grid_constant__ Ste
 
 #pragma unroll 1
   while (row != end) {
-    stage_key(shared, job, inputs);
+    const Given<float> given = inputs.widen(job);
+    stage_key<kRule>(shared, job, given);
     decay_and_read<kRule>(s, shared, seat);
     __syncthreads();
-    const float result = finish(s, shared, job, seat, inputs);
+    const float result = finish<kRule>(s, shared, job, seat, given);
     if (threadIdx.x < kWarpSize && seat.own_value < job.value_dim)
       job.o.store(row, opaque(seat.head), opaque(seat.own_value), result);
     if (++row == end) break;

@@ -8,14 +8,13 @@
 #include <cstdint>
 
 #include "cuda/divisor.h"
-#include "cuda/stored.cuh"
 #include "ops/delta/cuda/recurrent/scan.cuh"
 
 namespace headwater::delta::cuda::recurrent {
 
-// An element of any float dtype on its way from memory, as fp32's two halves. One of 16 bits is the upper.
+// An element of any float dtype on its way from memory. The member of the other size is 0.
 struct Element {
-  std::uint32_t lower = 0, upper = 0;
+  std::uint32_t word = 0, half = 0;
 };
 
 // A tensor of tokens. A row is a sequence of a dense batch, or a token of a packed one.
@@ -26,20 +25,28 @@ class Rows {
         row_bytes_(view.stride[sequences.packed() ? 1 : 0] * size_of(view.dtype)),
         head_bytes_(view.stride[2] * size_of(view.dtype)),
         channel_bytes_(view.stride[3] * size_of(view.dtype)),
-        dtype_(view.dtype) {}
+        dtype_(view.dtype),
+        wide_(view.dtype == DType::kFloat32 ? 1 : 0) {}
 
   HW_DEVICE explicit operator bool() const { return data_ != nullptr; }
 
   // What does not exist is 0.
   HW_DEVICE Element fetch(unsigned row, unsigned head, unsigned channel, bool exists) const {
     const std::byte* element = at(row, head, channel);
-    const bool wide = dtype_ == DType::kFloat32;
-    return {load_half(element, exists & wide), load_half(element + (wide ? 2 : 0), exists)};
+    Element x;  // Spelled out, or the compiler would branch.
+    asm volatile(
+        "{ .reg .pred exists, word, half; setp.ne.b32 exists, %3, 0; setp.ne.and.b32 word|half, %4, 0, "
+        "exists; "
+        "@word ld.global.u32 %0, [%2]; @half ld.global.u16 %1, [%2]; }"
+        : "+r"(x.word), "+r"(x.half)
+        : "l"(element), "r"(int{exists}), "r"(wide_)
+        : "memory");
+    return x;
   }
 
   HW_DEVICE float widen(const Element& x) const {
-    const float half = opaque(unpack<fp16>(x.upper).x);
-    return dtype_ == DType::kFloat16 ? half : __uint_as_float(x.upper << 16 | x.lower);
+    const float as_fp16 = opaque(unpack<fp16>(x.half).x);
+    return dtype_ == DType::kFloat16 ? as_fp16 : __uint_as_float(x.half * 0x10000 + x.word);
   }
 
   HW_DEVICE void store(unsigned row, unsigned head, unsigned channel, float x) const {
@@ -54,6 +61,7 @@ class Rows {
   std::byte* data_;
   std::int64_t row_bytes_, head_bytes_, channel_bytes_;
   DType dtype_;
+  int wide_;
 };
 
 struct StepJob {
