@@ -14,6 +14,8 @@ namespace {
 constexpr std::int64_t kMostRaggedBytes = std::int64_t{1} << 20;
 // A cache may be nearly empty, and each wave of blocks then takes about 3 us for nothing.
 constexpr int kMostWaves = 4;
+// Small boxes cost 2% of the bandwidth, so with pages the decode kernel catches up sooner.
+constexpr int kMostPagedWaves = 2;
 // Past this many steps for each block that fits, the persistent kernel makes up for its slower start.
 constexpr int kMostSteps = 24;
 constexpr int kSetupSteps = 2;  // what it costs to begin a tile
@@ -60,7 +62,8 @@ bool suits(const Problem& problem) {
   const std::int64_t splits = std::max<std::int64_t>(wanted_splits(problem, plan), 1);
   const std::int64_t blocks = plan.tiling.tiles() * splits;
   const std::int64_t room = std::int64_t{plan.shape.blocks} * multiprocessors(problem);
-  if (streams_keys(problem)) return splits <= kMaxSplits && blocks <= kMostWaves * room;
+  const int waves = problem.cache.page_table ? kMostPagedWaves : kMostWaves;
+  if (streams_keys(problem)) return splits <= kMaxSplits && blocks <= waves * room;
   if (plan.paired && !problem.cache.page_table) return true;
 
   const std::int64_t steps = ceil_div(plan.steps(), splits);
