@@ -24,6 +24,8 @@ namespace {
 using namespace headwater::cuda;  // NOLINT(google-build-using-namespace): the tile layer
 
 constexpr int kThreads = 128;
+constexpr int kFewestBlocks =
+    4;                          // on a multiprocessor; unbounded, ptxas saves registers by serialising loads
 constexpr int kShortBatch = 2;  // the parts that a thread has in flight
 constexpr int kLongBatch = 8;
 
@@ -113,7 +115,7 @@ HW_DEVICE void store_channels(const View& view, const float* x, float factor) {
 // The gaps may be too: the kernel that wrote the parts lets this one start only once its own inputs are
 // there.
 template <typename E, int kWidth, int kBatch>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kFewestBlocks)
     merge_rows(const MergeJob job, const Forward results, int sharers) {
   const Merge& parts = job.parts;
   const int spacing = kWarpSize / sharers;

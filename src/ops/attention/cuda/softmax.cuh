@@ -42,7 +42,7 @@ class Softmax {
   // The same for an output that no product is busy with. It is rescaled at once, which saves a branch.
   template <int kOutputs, int kCount>
   HW_DEVICE void absorb_beside(Fragment (&output)[kOutputs], Fragment (&scores)[kCount], float scale,
-                               bool first = false) {
+                               bool first) {
     const float log2_scale = scale * kLog2E;
     if (__builtin_expect(first || might_move(scores), 0)) {
       PerRow rescale;

@@ -9,6 +9,9 @@
 namespace headwater::attention::cuda::hopper {
 namespace {
 
+constexpr int kFewestBlocks =
+    4;  // on a multiprocessor; unbounded, ptxas saves registers by serialising loads
+
 // Leaves d_o . o for each row. All pieces are loaded before any is used, and none behind a branch, or each
 // load would wait for the one before. So a piece that lies outside is read from the edge, and then dropped.
 template <typename Config>
@@ -100,7 +103,7 @@ HW_DEVICE void prepare_queries(const BackwardParams& params, const Scoring& scor
 }
 
 template <typename Config>
-__global__ void __launch_bounds__(kPassThreads, 4)
+__global__ void __launch_bounds__(kPassThreads, kFewestBlocks)
     prepare(const __grid_constant__ BackwardParams params, const Scoring scoring, unsigned planners) {
   let_next_kernel_start();
   if (blockIdx.x < planners) {

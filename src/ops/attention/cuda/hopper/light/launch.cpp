@@ -42,10 +42,11 @@ struct Plan {
   std::int64_t steps() const { return ceil_div<std::int64_t>(tiling.keys_in_reach(), shape.keys); }
 };
 
+// At least 1.
 std::int64_t wanted_splits(const Problem& problem, const Plan& plan) {
-  const std::int64_t filling = multiprocessors(problem) / plan.tiling.tiles();
-  if (!streams_keys(problem)) return std::min(filling, plan.steps() / kFewestStepsInSplit);
+  const auto filling = std::max<std::int64_t>(multiprocessors(problem) / plan.tiling.tiles(), 1);
   if (plan.steps() < kFewestStepsInSplit) return 1;
+  if (!streams_keys(problem)) return std::min(filling, plan.steps() / kFewestStepsInSplit);
   const std::int64_t even = std::min(filling, plan.steps());
   if (problem.sequence_count() == 1 || !is_ragged(problem)) return even;
 
@@ -59,7 +60,7 @@ std::int64_t wanted_splits(const Problem& problem, const Plan& plan) {
 bool suits(const Problem& problem) {
   if (problem.splits > 0 || must_gather(problem)) return false;
   const Plan plan(problem);
-  const std::int64_t splits = std::max<std::int64_t>(wanted_splits(problem, plan), 1);
+  const std::int64_t splits = wanted_splits(problem, plan);
   const std::int64_t blocks = plan.tiling.tiles() * splits;
   const std::int64_t room = std::int64_t{plan.shape.blocks} * multiprocessors(problem);
   const int waves = problem.cache.page_table ? kMostPagedWaves : kMostWaves;
@@ -73,7 +74,7 @@ bool suits(const Problem& problem) {
 }
 
 int choose_splits(const Problem& problem) {
-  return static_cast<int>(std::clamp<std::int64_t>(wanted_splits(problem, Plan(problem)), 1, kMaxSplits));
+  return static_cast<int>(std::min<std::int64_t>(wanted_splits(problem, Plan(problem)), kMaxSplits));
 }
 
 void forward(const Problem& problem, const Partials& results, cudaStream_t stream) {
