@@ -162,7 +162,7 @@ def ragged(count, longest):
     return [int(longest * draw.random() ** 4) for _ in range(count)]
 
 
-@pytest.mark.paths("cuda-auto", "cuda-recurrent")
+@pytest.mark.paths("cuda-auto", "cuda-portable", "cuda-recurrent")
 @each_case(
     decoding(*ragged(150, 900), heads=2, group=4, dims=(128, 128), page_size=16),
     decoding(*ragged(40, 5000), heads=1, group=8, page_size=64, queries=2, causal=True, splits=7),

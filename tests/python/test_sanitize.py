@@ -258,6 +258,7 @@ def test_portable_attention(case, device):
 
 @pytest.mark.paths("cuda-auto")
 @attention.each_case(
+    # The light kernel would take pages of 16.
     *(
         attention.decoding(300, 0, 70, dtype=dtype, group=group, dims=dims, page_size=8)
         for dtype, group in [(BF16, 4), (FP16, 16)]
