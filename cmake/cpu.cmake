@@ -39,6 +39,11 @@ function(headwater_add_isa_sources target)
     target_compile_definitions(${target}_${isa} PRIVATE HW_ISA=${isa})
     # Strict ISO mode would otherwise keep a * b + c from becoming one instruction.
     target_compile_options(${target}_${isa} PRIVATE ${HEADWATER_FLAGS_${isa}} -ffp-contract=fast)
+    # Parsing these would be half of the time.
+    target_precompile_headers(${target}_${isa} PRIVATE <array> <optional> <string> <utility>)
+    if(NOT isa STREQUAL "baseline")
+      target_precompile_headers(${target}_${isa} PRIVATE <immintrin.h>)
+    endif()
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:${target}_${isa}>)
   endforeach()
 endfunction()

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -15,15 +16,16 @@ Entry = dict[str, str]  # of compile_commands.json
 
 _CUDA_SHIM = Path(__file__).resolve().with_name("clang_cuda")
 _PLUGIN = Path(__file__).resolve().with_name("tidy_scope.cpp")
+_PRECOMPILED = re.compile(r" -include \S+/cmake_pch\.hxx")  # Clang cannot read GCC's.
 # Warnings are left to the compilers that build the library. The analyser gets a third of its usual budget for
 # each function: it visits unseen blocks first, and spends the rest on further paths through the same ones.
 _FLAGS = ("-w", "-Xclang", "-analyzer-config", "-Xclang", "max-nodes=75000")
 
 
 def for_clang(entry: Entry) -> Entry:
-    """Turn an nvcc command into one with which clang parses the same file, kernels included."""
+    """Turn a command into one with which clang parses the same file, kernels included."""
     if not entry["file"].endswith(".cu"):
-        return entry
+        return entry | {"command": _PRECOMPILED.sub("", entry["command"])}
     nvcc, *flags = shlex.split(
         entry["command"].replace("-isystem ", "-isystem").replace("-isystem=", "-isystem")
     )

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "headwater/errors.h"
 #include "headwater/options.h"
 #include "headwater/tensor.h"
 

@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <optional>
 
+#include "headwater/errors.h"
 #include "headwater/options.h"
 #include "headwater/tensor.h"
 

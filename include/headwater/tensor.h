@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
-#include <stdexcept>
 #include <type_traits>
 
 namespace headwater {
@@ -23,6 +22,11 @@ struct Device {
 
 inline constexpr int kMaxRank = 6;
 
+namespace detail {
+// Throws std::invalid_argument. Its header would add a second to the build of every kernel's file.
+[[noreturn]] void refuse_rank();
+}  // namespace detail
+
 // Strides count elements. An input may have any strides, zero included; no two elements of an output may
 // share an address.
 template <typename Void>
@@ -37,7 +41,7 @@ struct BasicTensor {
   // A dense, row-major tensor.
   static BasicTensor contiguous(Void* data, DType dtype, std::initializer_list<std::int64_t> shape,
                                 Device device = {}) {
-    if (shape.size() > kMaxRank) throw std::invalid_argument("headwater: a tensor has at most 6 dimensions");
+    if (shape.size() > kMaxRank) detail::refuse_rank();
     BasicTensor tensor{data, dtype, device, static_cast<int>(shape.size())};
     std::int64_t stride = 1;
     for (int axis = tensor.rank - 1; axis >= 0; --axis) {
