@@ -1,7 +1,7 @@
 // The online softmax of a warp's 16 rows, a block of columns at a time.
 //
 // Weights are exp(score - peak). A row's peak follows its maximum only once that is 2^15 times higher, so the
-// output is seldom rescaled; the idea is from FlashAttention-4. With absorb() alone, no row's bits depend on
+// output is seldom rescaled; the idea is from FlashAttention-4. Without try_absorb(), no row's bits depend on
 // another row.
 #pragma once
 
@@ -22,16 +22,12 @@ struct RowTotals {
 
 class Softmax {
  public:
-  struct NoProgress {
-    HW_DEVICE void operator()(int /*fragment*/, float /*sum*/) const {}
-  };
-
   // Turns scores / scale into weights, and reports the lane's sum after each fragment. If it returns true,
   // which the whole warp does together, the output so far must be multiplied by `rescale`. `first` only
   // saves a test whose answer is known.
-  template <int kCount, typename Progress = NoProgress>
-  HW_DEVICE bool absorb(Fragment (&scores)[kCount], float scale, PerRow& rescale, Progress progress = {},
-                        bool first = false) {
+  template <int kCount, typename Progress>
+  HW_DEVICE bool absorb(Fragment (&scores)[kCount], float scale, PerRow& rescale, Progress progress,
+                        bool first) {
     const float log2_scale = scale * kLog2E;
     const bool moved = first || might_move(scores);
     if (__builtin_expect(moved, 0)) move_peaks(scores, log2_scale, rescale);
@@ -42,7 +38,7 @@ class Softmax {
   // The same for an output that no product is busy with. It is rescaled at once, which saves a branch.
   template <int kOutputs, int kCount>
   HW_DEVICE void absorb_beside(Fragment (&output)[kOutputs], Fragment (&scores)[kCount], float scale,
-                               bool first) {
+                               bool first = false) {
     const float log2_scale = scale * kLog2E;
     if (__builtin_expect(first || might_move(scores), 0)) {
       PerRow rescale;
@@ -89,6 +85,10 @@ class Softmax {
   }
 
  private:
+  struct NoProgress {
+    HW_DEVICE void operator()(int /*fragment*/, float /*sum*/) const {}
+  };
+
   static constexpr float kHeadroom = 15.0F;  // what fp16 weights allow
   static constexpr float kSafeSum = 0x1p14F;
   // Beyond this, rounding peak * log2_scale would show in the weights.

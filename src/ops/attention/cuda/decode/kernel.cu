@@ -114,10 +114,7 @@ struct Attention {
     scoring.finish(scores, band, slopes, first_key);
     if (!unmasked.contains({first_key, first_key + C::kStepKeys})) apply_mask(scores, band, first_key);
 
-    if (PerRow rescale; softmax.absorb(scores, scoring.unit, rescale)) {
-#pragma unroll
-      for (int n = 0; n < kValueFragments; ++n) output[n] = output[n] * rescale;
-    }
+    softmax.absorb_beside(output, scores, scoring.unit);
 #pragma unroll
     for (int n = 0; n < kScoreFragments; ++n) {
       const Left weights = narrow<T>(scores[n]);

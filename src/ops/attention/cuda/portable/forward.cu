@@ -138,12 +138,7 @@ class Attend {
 
   HW_DEVICE void weigh(Scores& scores) {
 #pragma unroll
-    for (int s = 0; s < kStrips; ++s) {
-      PerRow rescale;
-      if (!softmax_[s].absorb(scores[s], params_.scoring.unit, rescale)) continue;
-#pragma unroll
-      for (Fragment& sum : output_[s]) sum = sum * rescale;
-    }
+    for (int s = 0; s < kStrips; ++s) softmax_[s].absorb_beside(output_[s], scores[s], params_.scoring.unit);
   }
 
   HW_DEVICE void add_values(const Scores& weights) {

@@ -12,6 +12,7 @@ struct DplrLayout {
   static constexpr int kWriters = 2;
   static constexpr int kOperands = 4;
   static constexpr int kStrips = 7;
+  static constexpr bool kBoundByStep = false;
 
   static constexpr int kGate = 4;           // two strips, where the raw gate arrives and G waits
   static constexpr int kToEnd = kOperandB;  // b and k, decayed to the chunk's end

@@ -31,6 +31,7 @@ struct GatedDelta {
   static constexpr int kLow = 2;            // what converting took from k
   static constexpr int kReaderLow = kLow;
   static constexpr int kStrips = kConverts ? 3 : 2;
+  static constexpr bool kBoundByStep = true;
 
   struct Factors {
     KeyScales scales;

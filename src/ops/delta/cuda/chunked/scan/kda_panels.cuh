@@ -13,6 +13,7 @@ struct KdaLayout {
   static constexpr int kWriters = 1;
   static constexpr int kOperands = 2;
   static constexpr int kStrips = 4;
+  static constexpr bool kBoundByStep = false;
 
   static constexpr int kGate = 2;             // one or two strips, where the raw gate arrives
   static constexpr int kToEnd = 2;            // k, decayed to the chunk's end

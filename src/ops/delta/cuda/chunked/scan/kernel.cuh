@@ -11,6 +11,7 @@
 //   kOperands, kStrips, Factors   what a slot holds
 //   kToEnd, kLow                  the strips of the writers once they are prepared, and of their remainders
 //   kReaderLow                    that of the remainder of the error's reader; kStrips stands for none
+//   kBoundByStep                  whether the step is the limit, and not the preparation
 //   Table                         what the block knows of its head's gate
 //   fetch(), prepare()            everything about a chunk that does not depend on the state
 //   Step                          forward() and backward() over a prepared chunk, and if kCarries, carry()

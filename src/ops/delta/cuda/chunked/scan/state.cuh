@@ -180,8 +180,8 @@ class State {
   static constexpr int kPanels = Rule::kPanels;
   static constexpr int kFragments = kPanels * kStripFragments;
   // Where the step is the limit and there are registers to spare, a lane finds its places in a slot's tiles
-  // only once. Only the gated delta rule writes with the strip that it reads with.
-  static constexpr bool kKeepsPieces = kHasWgmma && Rule::kToEnd == kOperandA && kPanels == 2;
+  // only once.
+  static constexpr bool kKeepsPieces = kHasWgmma && Rule::kBoundByStep && kPanels == 2;
 
   template <typename Operand, bool kTranspose, typename AnyTile>
   static HW_DEVICE int find_piece(int column) {
