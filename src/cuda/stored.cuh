@@ -36,16 +36,16 @@ HW_DEVICE float load_single(const bf16* from, bool exists) {
   return unpack<bf16>(bits).x;
 }
 
+// A decoding step's block takes part of each row. The first to ask brings in its neighbour's too.
 HW_DEVICE float4 load_quad(const float* from, bool exists = true) {
   float4 x{};
-  asm volatile(HW_LOAD_IF("%5", "v4.f32 {%0, %1, %2, %3}, [%4]")
+  asm volatile(HW_LOAD_IF("%5", "L2::256B.v4.f32 {%0, %1, %2, %3}, [%4]")
                : "+f"(x.x), "+f"(x.y), "+f"(x.z), "+f"(x.w)
                : "l"(from), "r"(int{exists})
                : "memory");
   return x;
 }
 
-// A decoding step's block takes half of each line. The first to ask brings in all of it.
 HW_DEVICE float4 load_quad(const bf16* from, bool exists = true) {
   std::uint32_t low = 0, high = 0;
   asm volatile(HW_LOAD_IF("%3", "L2::128B.v2.b32 {%0, %1}, [%2]")
