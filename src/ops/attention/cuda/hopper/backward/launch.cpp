@@ -19,6 +19,7 @@ using headwater::cuda::stream_of;
 // A group's q, d_o and dq seldom fit L2, so tiles share them only by running in step.
 constexpr int kGang = 8;
 constexpr int kFewestWaves = 3;
+constexpr int kFewShares = 4;  // take less time to add up than one step does
 constexpr int kClosingWaves = 2;
 constexpr std::int64_t kClosingBytes = std::int64_t{64} << 20;
 
@@ -31,9 +32,11 @@ Shares choose_shares(const Problem& problem, const BackwardShape& shape) {
   const int wanted = kFewestWaves * multiprocessors(problem);
   int heads = 1;
   while (heads < problem.group() && (problem.group() % heads != 0 || tiles * heads < wanted)) ++heads;
-  const std::int64_t longest = mean_length(problem.queries.sequences) / shape.queries / kFewestStepsInSplit;
-  return {heads, static_cast<int>(std::max<std::int64_t>(
-                     std::min(multiprocessors(problem) / (tiles * heads), longest), 1))};
+  const std::int64_t steps = mean_length(problem.queries.sequences) / shape.queries;
+  const std::int64_t most =
+      std::max(steps / kFewestStepsInSplit, std::min<std::int64_t>(steps, kFewShares / heads));
+  return {heads, static_cast<int>(
+                     std::max<std::int64_t>(std::min(multiprocessors(problem) / (tiles * heads), most), 1))};
 }
 
 // Gangs mix cheap tiles with costly ones. Where a lane has too few gangs to put that right, or there are few
