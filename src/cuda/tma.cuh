@@ -48,12 +48,17 @@ HW_DEVICE void fetch_box(void* to, const CUtensorMap& map, const Corner& at, Bar
       : "memory");
 }
 
+// Where a box of `count` tokens ends along the map's second axis of time.
+HW_DEVICE unsigned ragged_end(const RaggedMap& map, const Corner& at, int count) {
+  return at.batch * map.batch_step + static_cast<unsigned>(at.token + count) * map.token_step;
+}
+
 // Fetches the first `count` tokens from the corner on, and zeros for the rest of the map's box, to the tile
 // from `row` on, a multiple of 8. It expects its own bytes.
 template <int kRows, int kColumns>
 HW_DEVICE void fetch_tokens(WideTile<kRows, kColumns>& to, const RaggedMap& map, const Corner& at, int count,
                             Barrier& barrier, int row = 0) {
-  const unsigned end = at.batch * map.batch_step + static_cast<unsigned>(at.token + count) * map.token_step;
+  const unsigned end = ragged_end(map, at, count);
   expect_bytes(barrier, WideTile<kRows, kColumns>::kPanels * map.tokens * map.heads * kBoxRowBytes);
 #pragma unroll
   for (int panel = 0; panel < WideTile<kRows, kColumns>::kPanels; ++panel) {
@@ -64,6 +69,17 @@ HW_DEVICE void fetch_tokens(WideTile<kRows, kColumns>& to, const RaggedMap& map,
         "l"(&map.map), "r"(at.column + panel * kPanelWidth), "r"(at.head), "r"(kRaggedRows - count), "r"(end),
         "n"(kRaggedRows), "r"(shared_address(&barrier))
         : "memory");
+  }
+}
+
+// Asks for the same tokens to be brought into L2.
+template <int kColumns>
+HW_DEVICE void prefetch_tokens(const RaggedMap& map, const Corner& at, int count) {
+#pragma unroll
+  for (int column = 0; column < kColumns; column += kPanelWidth) {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map.map),
+                 "r"(at.column + column), "r"(at.head), "r"(kRaggedRows - count),
+                 "r"(ragged_end(map, at, count)), "n"(kRaggedRows));
   }
 }
 

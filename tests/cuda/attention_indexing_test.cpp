@@ -44,6 +44,21 @@ void expect_each_tile_once_in_order(const Order& order, const Sequences& sequenc
   EXPECT_EQ(times.size(), tiles);
 }
 
+TEST(Bundles, HoldEachTicketOnceAndNoneIsEmpty) {
+  for (const hopper::Bundles bundles : {hopper::Bundles{1, 1}, {5, 1}, {5, 2}, {4, 3}, {7, 6}}) {
+    for (unsigned tiles = 1; tiles < 100; ++tiles) {
+      std::vector<int> held(tiles);
+      for (unsigned bundle = 0; bundle < bundles.count(tiles); ++bundle) {
+        EXPECT_LT(bundles.ticket(bundle, 0), tiles);
+        for (int member = 0; member < bundles.size; ++member) {
+          if (const unsigned ticket = bundles.ticket(bundle, member); ticket < tiles) ++held[ticket];
+        }
+      }
+      EXPECT_EQ(held, std::vector<int>(tiles, 1));
+    }
+  }
+}
+
 TEST(Order, TakesUpEachTileOnceAndALanesBlocksInOrder) {
   std::vector<std::int32_t> offsets = {70, 70, 71, 500, 500, 628, 1900, 1900};
   const Sequences packed{1, 2000, 7, {offsets.data(), DType::kInt32, {1}}};

@@ -180,3 +180,48 @@ PREFIXES = {"cached": (300, 0, 77), "queries": 140, "heads": 48}
 def test_narrow_heads_that_fill_the_gpu(case, device):
     """On Hopper, two warpgroups of the light kernel share each tile."""
     check(case, device)
+
+
+SHORT = Case(batch=9, queries=50, heads=170, causal=True, backward=False)
+TALL = replace(SHORT, queries=300, heads=70)
+
+
+@pytest.mark.paths("cuda-auto")
+@each_case(
+    *(replace(SHORT, dtype=dtype, dims=dims) for dtype in (BF16, FP16) for dims in WIDTHS if dims[0] <= 128),
+    *(replace(SHORT, values=values, keys=200, dims=(128, 72)) for values in ("raised", "rising", "falling")),
+    replace(SHORT, queries=250, heads=130),  # in more than one round of bundles
+    replace(SHORT, queries=200, keys=30, heads=20, group=3, dims=(88, 40)),  # Whole tiles see no key.
+    replace(SHORT, causal=False, window=(20, 5), softcap=3.0, alibi="sequences"),
+    replace(SHORT, dropout=0.2, dims=(128, 128), backward=True),
+    replace(SHORT, used=ragged(9, 50), used_k=ragged(9, 50, seed=1), heads=450),
+    replace(SHORT, batch=1, queries=ragged(60, 120), keys=ragged(60, 300, seed=1), heads=70, margins=(3, 9)),
+    *(replace(TALL, values=values) for values in ("normal", "rising", "falling")),
+    replace(TALL, dtype=FP16, causal=False, queries=100, keys=128, heads=200),  # one step to a tile
+    replace(TALL, queries=400, keys=270, dropout=0.2, alibi="heads"),
+    replace(TALL, batch=1, queries=ragged(12, 1500), keys=ragged(12, 2000, seed=1), heads=50, causal=False),
+    replace(TALL, batch=3, queries=130, cached=(300, 0, 77), heads=270),
+)
+def test_short_tiles_that_fill_the_gpu(case, device):
+    """On Hopper, a block of the light kernel takes several."""
+    check(case, device)
+
+
+LONG = Case(queries=530, keys=2100, group=16, dims=(128, 128), causal=True, splits=1, backward=False)
+
+
+@pytest.mark.paths("cuda-auto")
+@each_case(
+    *(replace(LONG, dtype=dtype, dims=dims) for dtype in (BF16, FP16) for dims in WIDTHS if dims[0] >= 128),
+    *(replace(LONG, values=values) for values in ("raised", "rising", "falling")),
+    replace(LONG, queries=513, group=17, dims=(104, 72)),  # Tiles have spare rows.
+    replace(LONG, queries=2200, heads=1, group=4),  # Some queries see no key.
+    replace(LONG, keys=2700, window=(2100, 9), causal=False, softcap=3.0, alibi="heads"),
+    replace(LONG, queries=8200, heads=2, group=1, causal=False, dropout=0.2),
+    replace(LONG, batch=3, heads=1, used=(530, 0, 3), used_k=(129, 2100, 0)),
+    replace(LONG, heads=1, queries=(1500, 0, 1, 700), keys=(3000, 40, 5000, 300), margins=(3, 9)),
+    replace(LONG, keys=None, cached=(2000,), starts=(77,)),
+)
+def test_long_tiles_that_fill_the_gpu(case, device):
+    """On Hopper, pairs of blocks share their keys."""
+    check(case, device)

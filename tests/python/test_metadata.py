@@ -64,6 +64,9 @@ CASES = (
     *every_op.recurrences(KERNELS, **PACKED | {"tokens": 4, "offsets": (0, 1, 1, 3, 4), "backward": False}),
     replace(USED, causal=True, dropout=0.1, probabilities=True),
     replace(USED, deterministic=True, splits=2, window=(30, 30), index_dtype=torch.int64),
+    # On Hopper, the light kernel takes this one in bundles, and pairs of blocks take the next.
+    replace(USED, heads=700, group=1, dims=(8, 8), causal=True, backward=False),
+    replace(USED, keys=(3000, 9, 3200), group=128, dims=(128, 8), window=(2048, 0), splits=1, backward=False),
     attention.Case(queries=(1, 0, 3), keys=(300, 9, 0), heads=1, group=2, backward=False),
     *(replace(case, page_size=size) for case in (STEP, PREFILL) for size in (None, 16)),
     replace(STEP, page_size=3, splits=3, index_dtype=torch.int64),

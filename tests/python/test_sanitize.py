@@ -227,6 +227,21 @@ def test_tiled_attention(case, device):
 
 @pytest.mark.paths("cuda-auto")
 @attention.each_case(
+    # The first has more tiles than the GPU has pairs, and the others leave a second block without queries.
+    tiled(BF16, (128, 8), queries=140, keys=2048, used_k=(400,), group=128, backward=False, splits=1),
+    *(
+        tiled(
+            BF16, dims, queries=65, keys=2048, used=(3,), used_k=(400,), group=128, backward=False, splits=1
+        )
+        for dims in [(192, 128), (256, 256)]
+    ),
+)
+def test_attention_in_pairs_of_blocks(case, device):
+    check_attention(case, device)
+
+
+@pytest.mark.paths("cuda-auto")
+@attention.each_case(
     *(
         tiled(dtype, dims, keys=450, causal=True, backward=False)
         for dtype in (BF16, FP16)
@@ -237,8 +252,14 @@ def test_tiled_attention(case, device):
     attention.decoding(300, 0, 70, group=4, dims=(128, 128), page_size=16),  # in parts
     # With two warpgroups to a tile.
     *(
-        tiled(dtype, (8, 8), queries=66, keys=400, heads=264, group=1, backward=False)
+        tiled(dtype, (8, 8), queries=66, keys=400, heads=270, group=1, backward=False)
         for dtype in (BF16, FP16)
+    ),
+    # In bundles.
+    *(
+        tiled(dtype, (dim, 8), queries=17, keys=70, heads=670, group=1, backward=False)
+        for dtype in (BF16, FP16)
+        for dim in (8, 72, 104)
     ),
 )
 def test_light_attention(case, device):

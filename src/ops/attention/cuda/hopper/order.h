@@ -72,4 +72,22 @@ struct Order {
   }
 };
 
+// Tiles that are taken up together. A bundle has one ticket from each of some waves over the teams, which go
+// back and forth to even out costs.
+struct Bundles {
+  unsigned teams = 0;  // that the GPU holds at once; each is a block, or a pair of them
+  int size = 1;
+
+  // Those of the last bundles may lie past the last tile.
+  HW_HOST_DEVICE unsigned ticket(unsigned bundle, unsigned member) const {
+    const unsigned wave = bundle / teams * size + member;
+    return wave * teams + (member % 2 == 0 ? bundle % teams : teams - 1 - bundle % teams);
+  }
+
+  unsigned count(unsigned tiles) const {
+    const unsigned round = teams * size;
+    return tiles / round * teams + std::min(tiles % round, teams);
+  }
+};
+
 }  // namespace headwater::attention::cuda::hopper

@@ -7,8 +7,8 @@
 #include "cuda/ring.cuh"
 #include "cuda/warpgroup.cuh"
 #include "cuda/wgmma.cuh"
-#include "ops/attention/cuda/hopper/backward/pair.cuh"
 #include "ops/attention/cuda/hopper/backward/params.h"
+#include "ops/attention/cuda/hopper/pair.cuh"
 #include "ops/attention/cuda/hopper/sync.cuh"
 #include "ops/attention/cuda/score_gradients.cuh"
 

@@ -5,6 +5,7 @@
 #include "cuda/warpgroup.cuh"
 #include "cuda/wgmma.cuh"
 #include "ops/attention/cuda/hopper/forward/tile.cuh"
+#include "ops/attention/cuda/hopper/pair.cuh"
 #include "ops/attention/cuda/hopper/sync.cuh"
 
 namespace headwater::attention::cuda::hopper {
@@ -30,6 +31,8 @@ struct ForwardConfig {
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = 232;
 
+  static HW_DEVICE bool paired(const ForwardParams& params) { return !kSoftmaxBound && params.paired; }
+
   struct Shared {
     WideTile<kForwardRows, kKeyDim> q[kQueryStages];
     WideTile<kKeys, kKeyDim> k[kStages];
@@ -41,6 +44,7 @@ struct ForwardConfig {
     Ring<kTileStages> tile_ring;
     Barrier k_gathered[kStages], v_gathered[kStages];
     Barrier running_low;  // the keys of the current bundle are nearly all asked for
+    Meetings finders, key_fetchers, value_fetchers;  // of a pair
 
     HW_DEVICE ForwardTile& tile(unsigned number) { return tiles[tile_ring.stage(number)]; }
 

@@ -38,7 +38,12 @@ class ForwardConsumer {
  public:
   HW_DEVICE ForwardConsumer(const ForwardParams& params, const Scoring& scoring,
                             typename Config::Shared& shared, int warp)
-      : params_(params), scoring_(scoring), shared_(shared), warp_(warp), turns_(warp / kWarpgroupWarps) {}
+      : params_(params),
+        scoring_(scoring),
+        shared_(shared),
+        operands_(Config::kSoftmaxBound ? shared : as_operands(shared)),
+        warp_(warp),
+        turns_(warp / kWarpgroupWarps) {}
 
   // A round takes the simple steps, and then one with every option, which may cross into the next tile. The
   // first round's output is made of nothing, and the last round has no scores. Code of their own would cost a
@@ -118,11 +123,12 @@ class ForwardConsumer {
 
   HW_DEVICE void issue_scores(Scores& scores) {
     begin_products(scores);
-    const auto& k = shared_.k[shared_.k_ring.stage(item_)];
+    const auto& k = operands_.k[shared_.k_ring.stage(item_)];
     if constexpr (Config::kQueriesInRegisters) {
       multiply_rows<T>(scores, q_, k);
     } else {
-      multiply_rows<T>(scores, shared_.queries(number_), warp_ / kWarpgroupWarps * kGroupRows, k);
+      multiply_rows<T>(scores, operands_.q[shared_.q_ring.stage(number_)],
+                       warp_ / kWarpgroupWarps * kGroupRows, k);
     }
     commit_products();
   }
@@ -130,7 +136,7 @@ class ForwardConsumer {
   HW_DEVICE void issue_output() {
     if (!Config::kSoftmaxBound) shared_.v_ring.wait(item_);
     begin_products(o_);
-    multiply_columns<T>(o_, weights_, shared_.v[shared_.v_ring.stage(item_)], 0, accumulate_);
+    multiply_columns<T>(o_, weights_, operands_.v[shared_.v_ring.stage(item_)], 0, accumulate_);
     commit_products();
     accumulate_ = true;
   }
@@ -197,6 +203,7 @@ class ForwardConsumer {
   const ForwardParams& params_;
   const Scoring& scoring_;
   typename Config::Shared& shared_;
+  const typename Config::Shared& operands_;
   int warp_;  // among the consumers
   Turns<!Config::kSoftmaxBound> turns_;
 

@@ -16,7 +16,8 @@ class Finder {
   // A bundle is claimed as late as hides its latency, which keeps the blocks evenly loaded.
   HW_DEVICE void run() {
     int round = 0;
-    for (unsigned bundle = blockIdx.x; ticket(bundle, 0) < params_.tile_count; bundle = claim()) {
+    for (unsigned bundle = own_team(); params_.bundles.ticket(bundle, 0) < params_.tile_count;
+         bundle = claim()) {
       const unsigned first = published_;
       publish(bundle);
       for (unsigned number = first; number != published_; ++number) feed(number);
@@ -27,36 +28,53 @@ class Finder {
   }
 
  private:
+  HW_DEVICE bool paired() const { return Config::paired(params_); }
+  HW_DEVICE unsigned own_team() const { return paired() ? blockIdx.x / 2 : blockIdx.x; }
+
   HW_DEVICE unsigned claim() const {
     wait_for_previous_kernel();  // which zeroes the counter, and writes nothing else
-    return gridDim.x + __shfl_sync(kAllLanes, lane_id() == 0 ? atomicAdd(params_.claims, 1U) : 0, 0);
+    return params_.bundles.teams + __shfl_sync(kAllLanes, lane_id() == 0 ? count_claim() : 0, 0);
   }
 
-  // A bundle has one ticket from each of some waves over the grid, which go back and forth to even out costs.
-  HW_DEVICE unsigned ticket(unsigned bundle, unsigned member) const {
-    const unsigned wave = bundle / gridDim.x * params_.bundle_size + member;
-    return wave * gridDim.x + (member % 2 == 0 ? bundle % gridDim.x : gridDim.x - 1 - bundle % gridDim.x);
+  // The first block of a pair claims for both.
+  HW_DEVICE unsigned count_claim() const {
+    const unsigned earlier = paired() && rank_in_pair() == 1 ? 0 : atomicAdd(params_.claims, 1U);
+    return paired() ? earlier + shared_.finders.meet(earlier) : earlier;
   }
 
   HW_DEVICE void publish(unsigned bundle) {
-    const unsigned own = ticket(bundle, lane_id());
-    const bool exists = lane_id() < params_.bundle_size && own < params_.tile_count;
+    const unsigned own = params_.bundles.ticket(bundle, lane_id());
+    const bool exists = lane_id() < params_.bundles.size && own < params_.tile_count;
     const Problem& problem = params_.problem;
     const Place place =
         exists ? params_.order.place(problem.queries.sequences, params_.tile_count - 1 - own) : Place{};
     const Extent extent = problem.extent(place.sequence);
     const bool used = place.first >= 0 && place.first < extent.query_count();
     const unsigned users = __ballot_sync(kAllLanes, used);
-    if (bundle == blockIdx.x) sync_at<kWarpgroupSize>(kSetUpForFinder);
+    if (bundle == own_team()) sync_at<kWarpgroupSize>(kSetUpForFinder);
     if (used) {
       const unsigned number = published_ + __popc(users & ((1U << lane_id()) - 1));
       Barrier& described = shared_.tile_ring.acquire(number);
       describe_tile<Config::kKeys>(params_, place, extent, shared_.tile(number));
+      if (paired()) keep_own_queries(shared_.tile(number));
       shared_.tile(number).ends_bundle = users >> lane_id() == 1;
       described.arrive();
     }
     __syncwarp();
     published_ += __popc(users);
+  }
+
+  // The first block of a pair takes as many as it can, and the second takes any that are left.
+  HW_DEVICE void keep_own_queries(ForwardTile& tile) const {
+    const int tokens = params_.q.tokens;
+    const int middle = min(tile.queries.begin + tokens, tile.queries.end);
+    if (rank_in_pair() == 0) {
+      tile.queries.end = middle;
+    } else {
+      tile.queries.begin = middle;
+      tile.o_offset += tokens * params_.results.o.first.stride[1];
+      tile.lse_offset += tokens * params_.results.lse.first.stride[1];
+    }
   }
 
   HW_DEVICE void publish_end() {

@@ -5,6 +5,7 @@
 // Blocks are persistent. One warpgroup produces, and each of the others owns 64 of a tile's rows. A consumer
 // issues one step's S together with the step before's O, and then works on the softmax under the other's
 // products. This pipeline never drains: a tile's last O is issued with the next tile's first S.
+// In a long call, pairs of blocks take neighbouring queries, and fetch their keys and values once for both.
 //
 //   warp 0        finds the tiles, and fetches their queries    finder.cuh
 //   warps 1, 2    fetch the keys, and the values                producers.cuh
@@ -32,6 +33,8 @@ HW_DEVICE void set_up(const ForwardParams& params, typename Config::Shared& shar
   } else if (warp == 2) {
     shared.k_ring.init(Config::kSoftmaxBound ? 2 : 1, kConsumerWarps);
     shared.v_ring.init(1, kConsumerWarps);
+    for (Meetings* meetings : {&shared.finders, &shared.key_fetchers, &shared.value_fetchers})
+      meetings->init();
   } else {
     prefetch_map(params.q);
     shared.q_ring.init(1, kConsumerWarps);
@@ -53,6 +56,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     __syncwarp();
     arrive_at<kWarpgroupSize>(kSetUpForFinder);
   }
+  if (Config::paired(params)) sync_pair();
   if (warp > 0) sync_at<Config::kThreads - kWarpSize>(kSetUp);
 
   if (warp < kWarpgroupWarps) {
@@ -60,9 +64,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     if (warp == 0) {
       Finder<Config>(params, shared).run();
     } else if (warp == 1) {
-      fetch_steps<Config, true>(params, shared, shared.k, shared.k_ring, shared.k_gathered);
+      fetch_steps<Config, true>(params, shared, shared.k, shared.k_gathered);
     } else if (warp == 2) {
-      fetch_steps<Config, false>(params, shared, shared.v, shared.v_ring, shared.v_gathered);
+      fetch_steps<Config, false>(params, shared, shared.v, shared.v_gathered);
     } else if (params.gathers) {
       relay_gathered<Config>(shared);
     }
@@ -70,6 +74,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     set_registers<Config::kLaunchRegisters, Config::kConsumerRegisters>();
     ForwardConsumer<Config>(params, scoring, shared, warp - kWarpgroupWarps).run();
   }
+  if (Config::paired(params)) sync_pair();
 }
 
 // Unlike a memset, it lets the kernel that follows start at once.
@@ -80,14 +85,21 @@ __global__ void zero(unsigned* counter) {
 
 }  // namespace
 
-void launch_forward(Width width, const ForwardParams& params, int blocks, cudaStream_t stream) {
+void launch_forward(Width width, const ForwardParams& params, cudaStream_t stream) {
+  const int team = params.paired ? 2 : 1;
   const bool counts = params.claims != nullptr;
   if (counts) launch(zero, {"zeroing a counter", 1, 1, 0, stream}, params.claims);
   instantiate(params.problem.q.dtype, width, [&]<typename T, Width kWidth>() {
     using Config = ForwardConfig<T, kWidth>;
     launch(forward_kernel<Config>,
-           {"attention", blocks, Config::kThreads, sizeof(typename Config::Shared), stream, counts}, params,
-           Scoring(params.problem));
+           {.name = "attention",
+            .blocks = std::int64_t{team} * params.bundles.teams,
+            .threads = Config::kThreads,
+            .shared_bytes = sizeof(typename Config::Shared),
+            .stream = stream,
+            .overlaps = counts,
+            .cluster = team},
+           params, Scoring(params.problem));
   });
 }
 

@@ -1,4 +1,4 @@
-// The three ways in which a warp brings a step's keys, or values, to shared memory.
+// The four ways in which a warp brings a step's keys, or values, to shared memory.
 //
 // Each finds its pages first, and only then calls acquire(), which waits for the buffer and returns the
 // barrier to arrive on. Rows past the run's end become zeros, and their memory is not read.
@@ -9,6 +9,7 @@
 
 #include "cuda/tma.cuh"
 #include "ops/attention/cuda/hopper/forward/tile.cuh"
+#include "ops/attention/cuda/hopper/pair.cuh"
 
 namespace headwater::attention::cuda::hopper {
 
@@ -49,6 +50,17 @@ HW_DEVICE void fetch_run(WideTile<kKeys, kDim>& to, const KeySource& source, con
   Barrier& loaded = acquire();
   if (!elect_one()) return;
   fetch_tokens(to, source.map, {run.row, run.position, run.head, 0}, run.count, loaded);
+  loaded.arrive();
+}
+
+// The same for both blocks of a pair, which meet once each has room.
+template <int kKeys, int kDim, typename Acquire>
+HW_DEVICE void share_run(WideTile<kKeys, kDim>& to, const KeySource& source, const KeyRun& run,
+                         Meetings& fetchers, Acquire acquire) {
+  Barrier& loaded = acquire();
+  if (!elect_one()) return;
+  fetchers.meet();
+  fetch_tokens_as_pair(to, source.map, {run.row, run.position, run.head, 0}, run.count, loaded);
   loaded.arrive();
 }
 

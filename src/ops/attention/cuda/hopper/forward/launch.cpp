@@ -22,6 +22,15 @@ int choose_bundle_size(const Problem& problem, const ForwardShape& shape, int wa
   return static_cast<int>(std::max<std::int64_t>(std::min<std::int64_t>(by_cost, most), 1));
 }
 
+// Pairs halve the reads of L2, and the power that saves makes long calls up to 2% faster. But both blocks
+// take the steps that either needs, and at a sequence's end one may have no queries.
+bool gains_from_pairs(const Problem& problem, const Tiling& tiling) {
+  constexpr int kFewestBlocks = 64;
+  constexpr int kFewestKeys = 2048;
+  return !problem.cache.page_table && tiling.blocks() >= kFewestBlocks &&
+         tiling.keys_in_reach() >= kFewestKeys;
+}
+
 }  // namespace
 
 // A tile's steps begin where its window does. And where the softmax is the limit, a step that is unmasked for
@@ -61,12 +70,14 @@ std::size_t forward_workspace_bytes() { return kBufferAlignment; }
 void forward(const Problem& problem, const Partials& results, const Execution& execution) {
   const Width width = width_of(problem);
   const ForwardShape shape = forward_shape(width);
-  ForwardParams params = Tiling(problem, kForwardRows).params(results, shape.keys);
-  const auto blocks = std::min<unsigned>(params.tile_count, multiprocessors(problem));
-  const auto waves = static_cast<int>(ceil_div(params.tile_count, blocks));
-  params.bundle_size = choose_bundle_size(problem, shape, waves);
-  if (params.bundle_size < waves) params.claims = static_cast<unsigned*>(execution.workspace.data);
-  launch_forward(width, params, static_cast<int>(blocks), stream_of(execution));
+  const Tiling tiling(problem, kForwardRows);
+  const bool paired = !shape.softmax_bound() && results.splits == 1 && gains_from_pairs(problem, tiling);
+  ForwardParams params = tiling.params(results, shape.keys, paired);
+  params.bundles.teams = std::min<unsigned>(params.tile_count, multiprocessors(problem) / (paired ? 2 : 1));
+  const auto waves = static_cast<int>(ceil_div(params.tile_count, params.bundles.teams));
+  params.bundles.size = choose_bundle_size(problem, shape, waves);
+  if (params.bundles.size < waves) params.claims = static_cast<unsigned*>(execution.workspace.data);
+  launch_forward(width, params, stream_of(execution));
 }
 
 }  // namespace headwater::attention::cuda::hopper

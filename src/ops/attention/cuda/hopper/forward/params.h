@@ -48,11 +48,13 @@ struct ForwardParams {
   unsigned group = 0;
   unsigned tile_count = 0;
 
+  Bundles bundles;
+
   // For the persistent kernel alone.
-  int bundle_size = 1;
-  unsigned* claims = nullptr;  // counts the bundles taken up after each block's first, if there are any
+  bool paired = false;         // two blocks share a tile's keys, and take q.tokens of its queries each
+  unsigned* claims = nullptr;  // counts the bundles taken up after each team's first, if there are any
 };
 
-void launch_forward(Width width, const ForwardParams& params, int blocks, cudaStream_t stream);
+void launch_forward(Width width, const ForwardParams& params, cudaStream_t stream);
 
 }  // namespace headwater::attention::cuda::hopper

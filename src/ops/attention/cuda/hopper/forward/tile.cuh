@@ -20,13 +20,18 @@ struct ForwardTile {
   int head;          // the first
   bool ends_bundle;  // the finder claims the next bundle as this tile's keys run low
   int steps;         // at least 1; 0 marks the end of the work
+
+  HW_DEVICE Corner first_query() const {
+    return {static_cast<int>(extent.queries.batch), static_cast<int>(extent.queries.begin) + queries.begin,
+            head, 0};
+  }
 };
 
 template <int kKeys>
 HW_DEVICE void describe_tile(const ForwardParams& params, const Place& place, Extent extent,
                              ForwardTile& tile) {
   const Problem& problem = params.problem;
-  const Interval queries{place.first, min(place.first + params.q.tokens, extent.query_count())};
+  const Interval queries{place.first, min(place.first + params.order.block, extent.query_count())};
   const unsigned lane_head = place.lane * params.q.heads;
   const int split = params.results.splits == 1 ? 0 : static_cast<int>(lane_head / problem.heads);
   const int head = static_cast<int>(lane_head) - split * problem.heads;
@@ -62,10 +67,7 @@ HW_DEVICE void describe_tile(const ForwardParams& params, const Place& place, Ex
 template <int kRows, int kDim>
 HW_DEVICE void fetch_queries(WideTile<kRows, kDim>& to, const ForwardParams& params, const ForwardTile& tile,
                              Barrier& loaded) {
-  const Span& span = tile.extent.queries;
-  const Corner at{static_cast<int>(span.batch), static_cast<int>(span.begin) + tile.queries.begin, tile.head,
-                  0};
-  fetch_tokens(to, params.q, at, tile.queries.size(), loaded);
+  fetch_tokens(to, params.q, tile.first_query(), tile.queries.size(), loaded);
   loaded.arrive();
 }
 

@@ -64,20 +64,21 @@ int Tiling::choose_section() const {
   return static_cast<int>(std::min(std::max(fitting, even), kMostInt));
 }
 
-ForwardParams Tiling::params(const Partials& results, int step_keys) const {
+ForwardParams Tiling::params(const Partials& results, int step_keys, bool paired) const {
   const Problem& problem = problem_;
   const Sequences& queries = problem.queries.sequences;
   ForwardParams params{
       .q = make_ragged_map({problem.q, problem.key_dim}, queries, problem.heads, tokens_, heads_),
       .problem = problem,
       .results = results,
-      .order = {.block = tokens_,
+      .order = {.block = paired ? 2 * tokens_ : tokens_,
                 .lanes = problem.heads / heads_ * results.splits,
                 .section = choose_section()},
       .pages = Pages(problem.cache),
       .gathers = must_gather(problem),
       .row_to_query = ceil_div(1 << 16, heads_),
-      .group = static_cast<unsigned>(problem.group())};
+      .group = static_cast<unsigned>(problem.group()),
+      .paired = paired};
   if (!params.gathers) {
     const int box = params.pages ? std::gcd(problem.cache.page_size, step_keys) : step_keys;
     params.k = make_ragged_map({problem.k, problem.key_dim}, key_rows(problem), problem.key_heads, box);

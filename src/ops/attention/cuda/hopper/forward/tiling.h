@@ -24,14 +24,14 @@ class Tiling {
   Tiling(const Problem& problem, int rows);
 
   // These go by the mean lengths, and come before any split.
+  std::int64_t blocks() const;  // of a sequence's queries
   std::int64_t tiles() const;
   std::int64_t keys_in_reach() const;  // of a tile, at most
 
   // All but the claiming of tiles.
-  ForwardParams params(const Partials& results, int step_keys) const;
+  ForwardParams params(const Partials& results, int step_keys, bool paired = false) const;
 
  private:
-  std::int64_t blocks() const;
   int choose_section() const;
 
   const Problem& problem_;

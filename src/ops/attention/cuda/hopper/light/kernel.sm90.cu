@@ -3,15 +3,16 @@
 //
 //   S = Q K^T,   P = softmax(S) so far,   O += P V
 //
-// and each of these waits for the one before. A block takes one tile, and several share a multiprocessor, so
-// one's softmax runs under another's products. There are no producers, which would take their registers: two
-// warps fetch the later steps while they wait for their own products.
+// and each of these waits for the one before. Several blocks share a multiprocessor, so one's softmax runs
+// under another's products. There are no producers, which would take their registers: two warps fetch the
+// later steps while they wait for their own products. A block takes one tile, or a bundle of short ones.
 #include "cuda/overlap.cuh"
 #include "cuda/ring.cuh"
 #include "cuda/warpgroup.cuh"
 #include "ops/attention/cuda/hopper/forward/key_copies.cuh"
 #include "ops/attention/cuda/hopper/forward/rows.cuh"
 #include "ops/attention/cuda/hopper/instantiate.cuh"
+#include "ops/attention/cuda/hopper/light/bundle.cuh"
 #include "ops/attention/cuda/hopper/light/shape.h"
 #include "ops/attention/cuda/hopper/sync.cuh"
 #include "ops/attention/cuda/softmax.cuh"
@@ -19,10 +20,10 @@
 namespace headwater::attention::cuda::hopper::light {
 namespace {
 
-template <typename Element, Width kWidth, bool kPaired>
+template <typename Element, Width kWidth, Form kForm>
 struct LightConfig {
   using T = Element;
-  static constexpr Shape kShape = shape_of(kWidth, kPaired);
+  static constexpr Shape kShape = shape_of(kWidth, kForm);
   static constexpr int kKeyDim = forward_shape(kWidth).key_dim;
   static constexpr int kValueDim = forward_shape(kWidth).value_dim;
   static constexpr int kKeys = kShape.keys;
@@ -30,7 +31,8 @@ struct LightConfig {
   static constexpr int kBlocks = kShape.blocks;
   static constexpr int kWarps = kShape.groups * kWarpgroupWarps;
   // The steps that are fetched at the start. A spare stage lets one warpgroup fall behind the other.
-  static constexpr int kAhead = kPaired ? kStages - 1 : kStages;
+  static constexpr int kAhead = kShape.groups > 1 ? kStages - 1 : kStages;
+  static constexpr bool kBundles = kForm != Form::kLean;
 
   // The warps that have a job beside attending.
   static constexpr int kFinder = 0;
@@ -42,10 +44,12 @@ struct LightConfig {
     WideTile<kShape.rows(), kKeyDim> q;
     WideTile<kKeys, kKeyDim> k[kStages];
     WideTile<kKeys, kValueDim> v[kStages];
-    ForwardTile tile;
-    Barrier q_loaded;
+    Bundle<kBundles ? kMostTiles : 1> bundle;
+    Ring<1> q_ring;
     Ring<kStages> k_ring, v_ring;
   };
+  // The driver takes 1 KB more for each block.
+  static_assert(kBlocks * (sizeof(Shared) + 1024) <= kHopperSharedBytes + 1024);
 };
 
 template <typename Config>
@@ -60,48 +64,68 @@ class LightWarp {
                       int warp)
       : params_(params), scoring_(scoring), shared_(shared), warp_(warp) {}
 
-  HW_DEVICE void run(int steps) {
-    const ForwardTile& tile = shared_.tile;
-    keys_to_fetch_ = warp_ == Config::kKeyFetcher ? steps : 0;
-    values_to_fetch_ = warp_ == Config::kValueFetcher ? steps : 0;
+  // An item is a step, counted through all the block's tiles.
+  HW_DEVICE void run(int items) {
+    keys_to_fetch_ = warp_ == Config::kKeyFetcher ? items : 0;
+    values_to_fetch_ = warp_ == Config::kValueFetcher ? items : 0;
+    fetch_own_queries();
 #pragma unroll 1
-    for (int step = 0; step < Config::kAhead; ++step) {
-      fetch_keys(step);
-      if (step + 1 < Config::kAhead) fetch_values(step);
+    for (int item = 0; item < Config::kAhead; ++item) {
+      fetch_keys(item);
+      if (item + 1 < Config::kAhead) fetch_values(item);
     }
 
-    const Interval unmasked{__shfl_sync(kAllLanes, tile.unmasked.begin, 0),
-                            __shfl_sync(kAllLanes, tile.unmasked.end, 0)};
-    shared_.q_loaded.wait(0);
-    // One loop takes every step. With a second one for those without a mask, it is 3% slower.
+#pragma unroll 1
+    for (bool more = true; more;) {
+      attend();
+      const ForwardRows finished = rows();
+      number_ = __shfl_sync(kAllLanes, number_ + 1, 0);  // or the old number is kept too, and spills
+      more = Config::kBundles && number_ < tile_count();
+      if (more) fetch_own_queries();
+      const RowTotals totals = softmax_.totals(scoring_.unit);
+      finished.write_output<T>(o_, totals.factor);
+      finished.write_lse(totals.lse);
+      __syncwarp();
+    }
+  }
+
+ private:
+  HW_DEVICE const ForwardTile& tile() const { return shared_.bundle.tiles[number_]; }
+  HW_DEVICE int tile_count() const { return __shfl_sync(kAllLanes, shared_.bundle.count, 0); }
+  HW_DEVICE ForwardRows rows() const { return {params_, tile(), warp_}; }
+  HW_DEVICE int first_key(int step) const { return tile().keys.begin + step * Config::kKeys; }
+
+  // One loop takes every step. With a second one for those without a mask, it is 3% slower.
+  HW_DEVICE void attend() {
+    const int steps = __shfl_sync(kAllLanes, tile().steps, 0);
+    const Interval unmasked{__shfl_sync(kAllLanes, tile().unmasked.begin, 0),
+                            __shfl_sync(kAllLanes, tile().unmasked.end, 0)};
+    softmax_ = {};
+#pragma unroll
+    for (Fragment& part : o_) part = {};
+    shared_.q_ring.wait(number_);
     int step = 0;
 #pragma unroll 1
     do {
       Scores scores;
       score(scores, step, !unmasked.contains(step));
+      if constexpr (Config::kBundles) shared_.q_ring.release(number_, step + 1 == steps);
       Weights weights;
       weigh(weights, scores, step);
-      add_output(weights, step);
+      add_output(weights);
+      ++item_;
     } while (++step < steps);
-
-    const RowTotals totals = softmax_.totals(scoring_.unit);
-    rows().template write_output<T>(o_, totals.factor);
-    rows().write_lse(totals.lse);
   }
 
- private:
-  HW_DEVICE ForwardRows rows() const { return {params_, shared_.tile, warp_}; }
-  HW_DEVICE int first_key(int step) const { return shared_.tile.keys.begin + step * Config::kKeys; }
-
   HW_DEVICE void score(Scores& scores, int step, bool masked) {
-    shared_.k_ring.wait(step);
+    shared_.k_ring.wait(item_);
     begin_products(scores);
     multiply_rows<T>(scores, shared_.q, warp_ / kWarpgroupWarps * kGroupRows,
-                     shared_.k[shared_.k_ring.stage(step)]);
+                     shared_.k[shared_.k_ring.stage(item_)]);
     commit_products();
-    fetch_values(step + Config::kAhead - 1);
+    fetch_values(item_ + Config::kAhead - 1);
     const Visible visible = masked ? Visible(rows().band(), first_key(step)) : Visible();
-    shared_.v_ring.wait(step);  // later, its branch would split the softmax
+    shared_.v_ring.wait(item_);  // later, its branch would split the softmax
     finish_products(scores);
 
     if (!scoring_.plain)
@@ -113,34 +137,49 @@ class LightWarp {
   // it, under a condition that always holds.
   HW_DEVICE void weigh(Weights& weights, Scores& scores, int step) {
     softmax_.absorb_beside(o_, scores, scoring_.unit, step == 0);
-    shared_.k_ring.release(step, !(softmax_.own_sum() < 0.0F));
+    shared_.k_ring.release(item_, !(softmax_.own_sum() < 0.0F));
 #pragma unroll
     for (int n = 0; n < kFragments; ++n) weights[n] = narrow<T>(scores[n]);
     if (params_.problem.dropout) rows().drop(weights, first_key(step));
   }
 
-  HW_DEVICE void add_output(const Weights& weights, int step) {
+  HW_DEVICE void add_output(const Weights& weights) {
     begin_products(o_);
-    multiply_columns<T>(o_, weights, shared_.v[shared_.v_ring.stage(step)]);
+    multiply_columns<T>(o_, weights, shared_.v[shared_.v_ring.stage(item_)]);
     commit_products();
-    fetch_keys(step + Config::kAhead);
+    fetch_keys(item_ + Config::kAhead);
     finish_products(o_);
-    release(shared_.v_ring, step);
+    release(shared_.v_ring, item_);
   }
 
-  HW_DEVICE void fetch_keys(int step) {
-    if (__builtin_expect(step < keys_to_fetch_, 0))
-      fetch(shared_.k, shared_.k_ring, KeySource::of_keys(params_), step);
+  // Shared memory has room for one tile's queries, so those of the next are brought as far as L2.
+  HW_DEVICE void fetch_own_queries() {
+    if (warp_ != Config::kQueryFetcher) return;
+    const bool has_next = Config::kBundles && number_ + 1 < tile_count();
+    Barrier& loaded = Config::kBundles ? shared_.q_ring.acquire(number_) : shared_.q_ring.full(0);
+    if (elect_one()) {
+      fetch_queries(shared_.q, params_, tile(), loaded);
+      if (has_next) {
+        const ForwardTile& next = shared_.bundle.tiles[number_ + 1];
+        prefetch_tokens<Config::kKeyDim>(params_.q, next.first_query(), next.queries.size());
+      }
+    }
+    __syncwarp();
   }
 
-  HW_DEVICE void fetch_values(int step) {
-    if (__builtin_expect(step < values_to_fetch_, 0))
-      fetch(shared_.v, shared_.v_ring, KeySource::of_values(params_), step);
+  HW_DEVICE void fetch_keys(int item) {
+    if (__builtin_expect(item < keys_to_fetch_, 0))
+      fetch(shared_.k, shared_.k_ring, KeySource::of_keys(params_), item);
   }
 
-  HW_DEVICE void fetch(auto& buffers, Ring<Config::kStages>& ring, const KeySource& source, int step) {
-    fetch_boxes(buffers[ring.stage(step)], source, KeyRun::of<Config::kKeys>(shared_.tile, step),
-                [&]() -> Barrier& { return ring.acquire(step); });
+  HW_DEVICE void fetch_values(int item) {
+    if (__builtin_expect(item < values_to_fetch_, 0))
+      fetch(shared_.v, shared_.v_ring, KeySource::of_values(params_), item);
+  }
+
+  HW_DEVICE void fetch(auto& buffers, Ring<Config::kStages>& ring, const KeySource& source, int item) {
+    fetch_boxes(buffers[ring.stage(item)], source, cursor_.advance(shared_.bundle.tiles),
+                [&]() -> Barrier& { return ring.acquire(item); });
     __syncwarp();
   }
 
@@ -149,8 +188,11 @@ class LightWarp {
   typename Config::Shared& shared_;
   int warp_;
 
-  int keys_to_fetch_ = 0;  // in steps; 0 unless that is this warp's job
+  int number_ = 0;  // of the tile
+  int item_ = 0;
+  int keys_to_fetch_ = 0;  // in items; 0 unless that is this warp's job
   int values_to_fetch_ = 0;
+  KeyCursor<Config::kKeys> cursor_;
   Softmax softmax_;
   Fragment o_[Config::kValueDim / kFragmentSize];
 };
@@ -160,21 +202,10 @@ HW_DEVICE void set_up(const ForwardParams& params, typename Config::Shared& shar
   prefetch_map(params.q);
   prefetch_map(params.k);
   prefetch_map(params.v);
-  shared.q_loaded.init_for_threads(1);
+  shared.q_ring.init(1, Config::kWarps);
   shared.k_ring.init(1, Config::kWarps);
   shared.v_ring.init(1, Config::kWarps);
   publish_to_products();
-}
-
-template <int kKeys>
-HW_DEVICE void find_tile(const ForwardParams& params, ForwardTile& tile) {
-  // With the rest of the order known, there is less to divide.
-  const Order order{params.order.block, params.order.lanes, params.order.section};
-  const Place place = order.place(params.problem.queries.sequences, params.tile_count - 1 - blockIdx.x);
-  const Extent extent = params.problem.extent(place.sequence);
-  tile.steps = 0;
-  if (place.first >= 0 && place.first < extent.query_count())
-    describe_tile<kKeys>(params, place, extent, tile);
 }
 
 template <typename Config>
@@ -185,22 +216,19 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kBlocks)
   if (warp == Config::kKeyFetcher && elect_one()) set_up<Config>(params, shared);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (warp == Config::kFinder && elect_one()) find_tile<Config::kKeys>(params, shared.tile);
+  if (warp == Config::kFinder) shared.bundle.template find<Config::kKeys>(params);
   __syncthreads();
 
-  const int steps = __shfl_sync(kAllLanes, shared.tile.steps, 0);
-  if (steps == 0) return;
-  if (warp == Config::kQueryFetcher && elect_one())
-    fetch_queries(shared.q, params, shared.tile, shared.q_loaded);
-  __syncwarp();
-  LightWarp<Config>(params, scoring, shared, warp).run(steps);
+  const int items = __shfl_sync(kAllLanes, shared.bundle.steps, 0);
+  if (items > 0) LightWarp<Config>(params, scoring, shared, warp).run(items);
 }
 
-template <typename Config>
-void launch_config(const ForwardParams& params, cudaStream_t stream) {
+template <typename T, Width kWidth, Form kForm>
+void launch_form(const ForwardParams& params, cudaStream_t stream) {
+  using Config = LightConfig<T, kWidth, kForm>;
   launch(light_kernel<Config>,
          {.name = "attention's light kernel",
-          .blocks = params.tile_count,
+          .blocks = params.bundles.count(params.tile_count),
           .threads = Config::kWarps * kWarpSize,
           .shared_bytes = sizeof(typename Config::Shared),
           .stream = stream,
@@ -210,12 +238,15 @@ void launch_config(const ForwardParams& params, cudaStream_t stream) {
 
 }  // namespace
 
-void launch_kernel(Width width, bool paired, const ForwardParams& params, cudaStream_t stream) {
+void launch_kernel(Width width, Form form, const ForwardParams& params, cudaStream_t stream) {
   instantiate(params.problem.q.dtype, width, [&]<typename T, Width kWidth>() {
-    if constexpr (can_pair(kWidth)) {
-      if (paired) return launch_config<LightConfig<T, kWidth, true>>(params, stream);
+    if constexpr (shape_of(kWidth, Form::kTall).exists()) {
+      if (form == Form::kTall) return launch_form<T, kWidth, Form::kTall>(params, stream);
     }
-    launch_config<LightConfig<T, kWidth, false>>(params, stream);
+    if constexpr (shape_of(kWidth, Form::kCrowded).exists()) {
+      if (form == Form::kCrowded) return launch_form<T, kWidth, Form::kCrowded>(params, stream);
+    }
+    launch_form<T, kWidth, Form::kLean>(params, stream);
   });
 }
 

@@ -20,24 +20,51 @@ constexpr int kMostPagedWaves = 2;
 constexpr int kMostSteps = 24;
 constexpr int kSetupSteps = 2;  // what it costs to begin a tile
 
-// Whether one tile holds all the rows that meet a key, which is then read only once.
-bool streams_keys(const Problem& problem) {
-  return mean_length(problem.queries.sequences) * problem.group() <= kGroupRows;
+std::int64_t rows_for_a_key(const Problem& problem) {
+  return mean_length(problem.queries.sequences) * problem.group();
 }
 
-bool pairs(const Problem& problem) {
-  const Shape shape = shape_of(Width::k64, true);
-  return can_pair(width_of(problem)) && !streams_keys(problem) &&
-         Tiling(problem, shape.rows()).tiles() >= shape.blocks * multiprocessors(problem);
+// Whether one tile holds all the rows that meet a key, which is then read only once.
+bool streams_keys(const Problem& problem) { return rows_for_a_key(problem) <= kGroupRows; }
+
+// Whether the width has this form, and its tiles would take every place on the GPU.
+bool fills(const Problem& problem, Form form) {
+  const Shape shape = shape_of(width_of(problem), form);
+  return shape.exists() && Tiling(problem, shape.rows()).tiles() >= shape.blocks * multiprocessors(problem);
+}
+
+// Whether a tile sees half of the keys in reach, on average.
+bool is_triangular(const Problem& problem, const Tiling& tiling) {
+  return problem.mask.right == 0 && !problem.cache && tiling.keys_in_reach() == mean_keys(problem);
+}
+
+// Whether tiles of 128 rows by 128 keys would be largely padding, or masked.
+bool is_short(const Problem& problem) {
+  constexpr int kFewestRows = 17;  // The decode kernel wastes less on fewer.
+  constexpr int kMostTriangularKeys = 256;
+  const Tiling tiling(problem, kGroupRows);
+  const std::int64_t keys = tiling.keys_in_reach();
+  if (problem.cache || rows_for_a_key(problem) < kFewestRows) return false;
+  return streams_keys(problem) || keys <= kGroupRows ||
+         (width_of(problem) == Width::k64 && is_triangular(problem, tiling) && keys <= kMostTriangularKeys);
+}
+
+Form choose_form(const Problem& problem) {
+  if (is_short(problem) && fills(problem, Form::kCrowded)) return Form::kCrowded;
+  return !streams_keys(problem) && fills(problem, Form::kTall) ? Form::kTall : Form::kLean;
 }
 
 struct Plan {
-  bool paired;
+  Form form;
   Shape shape;
   Tiling tiling;
+  int room;  // for blocks on the GPU
 
   explicit Plan(const Problem& problem)
-      : paired(pairs(problem)), shape(shape_of(width_of(problem), paired)), tiling(problem, shape.rows()) {}
+      : form(choose_form(problem)),
+        shape(shape_of(width_of(problem), form)),
+        tiling(problem, shape.rows()),
+        room(shape.blocks * multiprocessors(problem)) {}
 
   std::int64_t steps() const { return ceil_div<std::int64_t>(tiling.keys_in_reach(), shape.keys); }
 };
@@ -45,13 +72,25 @@ struct Plan {
 // At least 1.
 std::int64_t wanted_splits(const Problem& problem, const Plan& plan) {
   const auto filling = std::max<std::int64_t>(multiprocessors(problem) / plan.tiling.tiles(), 1);
-  if (plan.steps() < kFewestStepsInSplit) return 1;
+  if (plan.form != Form::kLean || plan.steps() < kFewestStepsInSplit) return 1;
   if (!streams_keys(problem)) return std::min(filling, plan.steps() / kFewestStepsInSplit);
   const std::int64_t even = std::min(filling, plan.steps());
   if (problem.sequence_count() == 1 || !is_ragged(problem)) return even;
 
   const std::int64_t longest = std::min(problem.most_keys(), reach(problem, plan.shape.rows()));
   return std::max(even, ceil_div(longest * 2 * (problem.key_dim + problem.value_dim), kMostRaggedBytes));
+}
+
+// A block fetches its next tile while it ends the one before. But the longer its work, the less evenly the
+// blocks end, and in a ragged batch any tile may be long.
+int choose_bundle_size(const Problem& problem, const Plan& plan) {
+  constexpr int kMostShortKeys = 640;
+  constexpr int kMostKeys = 2048;
+  constexpr int kFewestWaves = 6;
+  const std::int64_t keys = plan.tiling.keys_in_reach();
+  if (plan.form == Form::kLean) return 1;
+  if (keys <= kMostShortKeys && !is_ragged(problem)) return kMostTiles;
+  return keys <= kMostKeys && plan.tiling.tiles() >= std::int64_t{kFewestWaves} * plan.room ? 2 : 1;
 }
 
 }  // namespace
@@ -62,15 +101,13 @@ bool suits(const Problem& problem) {
   const Plan plan(problem);
   const std::int64_t splits = wanted_splits(problem, plan);
   const std::int64_t blocks = plan.tiling.tiles() * splits;
-  const std::int64_t room = std::int64_t{plan.shape.blocks} * multiprocessors(problem);
   const int waves = problem.cache.page_table ? kMostPagedWaves : kMostWaves;
-  if (streams_keys(problem)) return splits <= kMaxSplits && blocks <= waves * room;
-  if (plan.paired && !problem.cache.page_table) return true;
+  if (plan.form != Form::kLean && !problem.cache.page_table) return true;
+  if (streams_keys(problem)) return splits <= kMaxSplits && blocks <= waves * plan.room;
 
   const std::int64_t steps = ceil_div(plan.steps(), splits);
-  const bool triangular =
-      problem.mask.right == 0 && !problem.cache && plan.tiling.keys_in_reach() == mean_keys(problem);
-  return blocks * (kSetupSteps + (triangular ? steps / 2 : steps)) <= kMostSteps * room;
+  return blocks * (kSetupSteps + (is_triangular(problem, plan.tiling) ? steps / 2 : steps)) <=
+         kMostSteps * plan.room;
 }
 
 int choose_splits(const Problem& problem) {
@@ -79,7 +116,10 @@ int choose_splits(const Problem& problem) {
 
 void forward(const Problem& problem, const Partials& results, cudaStream_t stream) {
   const Plan plan(problem);
-  launch_kernel(width_of(problem), plan.paired, plan.tiling.params(results, plan.shape.keys), stream);
+  ForwardParams params = plan.tiling.params(results, plan.shape.keys);
+  params.bundles.teams = plan.room;
+  params.bundles.size = choose_bundle_size(problem, plan);
+  launch_kernel(width_of(problem), plan.form, params, stream);
 }
 
 }  // namespace headwater::attention::cuda::hopper::light

@@ -29,6 +29,25 @@ HW_DEVICE const Layout& as_operands(const Layout& shared) {
   return *static_cast<const Layout*>(__cvta_shared_to_generic(shared_address(&shared) & 0xffffffU));
 }
 
+// fetch_tokens() for two blocks that ask for the same. Each fetches every other panel for both, so both must
+// have room.
+template <int kRows, int kColumns>
+HW_DEVICE void fetch_tokens_as_pair(WideTile<kRows, kColumns>& to, const RaggedMap& map, const Corner& at,
+                                    int count, Barrier& barrier) {
+  constexpr std::uint16_t kBoth = 0b11;
+  expect_bytes(barrier, sizeof to);
+#pragma unroll
+  for (int panel = 0; panel < WideTile<kRows, kColumns>::kPanels; ++panel) {
+    if (panel % 2 != rank_in_pair()) continue;
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(shared_address(&to.panels[panel])),
+        "l"(&map.map), "r"(at.column + panel * kPanelWidth), "r"(at.head), "r"(kRaggedRows - count),
+        "r"(ragged_end(map, at, count)), "n"(kRaggedRows), "r"(shared_address(&barrier)), "h"(kBoth)
+        : "memory");
+  }
+}
+
 // Copies an object to the twin of `to`. The bytes count on the twin of the barrier.
 template <typename Object>
 HW_DEVICE void send_to_twin(const Object& from, Object& to, Barrier& barrier) {
