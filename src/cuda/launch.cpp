@@ -141,22 +141,14 @@ void launch_untyped(const void* kernel, const Launch& launch, void** arguments) 
   }
   check_portable_limit(launch);
   if (launch.shared_bytes > 0) allow_shared_bytes(kernel, launch);
-  cudaLaunchAttribute attributes[2];
-  unsigned count = 0;
-  if (launch.overlaps && can_overlap(kernel, launch)) {
-    attributes[count++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                           .val = {.programmaticStreamSerializationAllowed = 1}};
-  }
-  if (launch.cluster > 1) {
-    attributes[count++] = {.id = cudaLaunchAttributeClusterDimension,
-                           .val = {.clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1}}};
-  }
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(launch.blocks)),
                                   .blockDim = dim3(launch.threads),
                                   .dynamicSmemBytes = launch.shared_bytes,
                                   .stream = launch.stream,
-                                  .attrs = attributes,
-                                  .numAttrs = count};
+                                  .attrs = &overlap,
+                                  .numAttrs = launch.overlaps && can_overlap(kernel, launch) ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, kernel, arguments), launch.name);
 }
 

@@ -47,7 +47,6 @@ struct Launch {
   // It may start before the previous kernel ends, which hides the launch. It must then call
   // wait_for_previous_kernel() before it ends, or touches memory that the previous kernel may use.
   bool overlaps = false;
-  int cluster = 1;  // blocks in each; more than one needs Hopper
 };
 
 inline cudaStream_t stream_of(const Execution& execution) {

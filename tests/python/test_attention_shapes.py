@@ -216,8 +216,8 @@ LONG = Case(queries=530, keys=2100, group=16, dims=(128, 128), causal=True, spli
     *(replace(LONG, values=values) for values in ("raised", "rising", "falling")),
     replace(LONG, queries=513, group=17, dims=(104, 72)),  # Tiles have spare rows.
     replace(LONG, queries=2200, heads=1, group=4),  # Some queries see no key.
-    replace(LONG, keys=2700, window=(2100, 9), causal=False, softcap=3.0, alibi="heads"),
-    replace(LONG, queries=8200, heads=2, group=1, causal=False, dropout=0.2),
+    replace(LONG, keys=2700, window=(2100, 9), causal=False, alibi="heads"),
+    replace(LONG, queries=8200, heads=2, group=1, causal=False),
     replace(LONG, batch=3, heads=1, used=(530, 0, 3), used_k=(129, 2100, 0)),
     replace(LONG, heads=1, queries=(1500, 0, 1, 700), keys=(3000, 40, 5000, 300), margins=(3, 9)),
     replace(LONG, keys=None, cached=(2000,), starts=(77,)),

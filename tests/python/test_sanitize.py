@@ -225,15 +225,17 @@ def test_tiled_attention(case, device):
     check_attention(case, device)
 
 
+PAIRED = tiled(BF16, (128, 8), queries=65, keys=2048, used_k=(400,), group=128, backward=False, splits=1)
+
+
 @pytest.mark.paths("cuda-auto")
 @attention.each_case(
-    # The first has more tiles than the GPU has pairs, and the others leave a second block without queries.
-    tiled(BF16, (128, 8), queries=140, keys=2048, used_k=(400,), group=128, backward=False, splits=1),
+    replace(PAIRED, queries=140),  # more tiles than the GPU has pairs
+    # These leave a second block without queries.
     *(
-        tiled(
-            BF16, dims, queries=65, keys=2048, used=(3,), used_k=(400,), group=128, backward=False, splits=1
-        )
-        for dims in [(192, 128), (256, 256)]
+        replace(PAIRED, dtype=dtype, dims=(dim, 8), used=(3,))
+        for dtype in (BF16, FP16)
+        for dim in (128, 136, 200)
     ),
 )
 def test_attention_in_pairs_of_blocks(case, device):

@@ -12,7 +12,7 @@ namespace headwater::attention::cuda::hopper {
 
 enum BarrierName : std::uint8_t { kSetUp, kSetUpForFinder, kFirstTurn };
 
-template <typename Element, Width kWidth>
+template <typename Element, Width kWidth, int kTeam>
 struct ForwardConfig {
   using T = Element;
   static constexpr ForwardShape kShape = forward_shape(kWidth);
@@ -26,12 +26,14 @@ struct ForwardConfig {
   static constexpr bool kSoftmaxBound = kShape.softmax_bound();
   static constexpr int kQueryStages = kWidth == Width::k64 ? 4 : 1;
 
+  // The blocks that share a tile's keys.
+  static constexpr int kBlocks = kTeam;
+  static constexpr bool kPaired = kBlocks == 2;
+
   static constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
   static constexpr int kLaunchRegisters = 168;
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = 232;
-
-  static HW_DEVICE bool paired(const ForwardParams& params) { return !kSoftmaxBound && params.paired; }
 
   struct Shared {
     WideTile<kForwardRows, kKeyDim> q[kQueryStages];

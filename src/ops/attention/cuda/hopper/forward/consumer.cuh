@@ -41,7 +41,7 @@ class ForwardConsumer {
       : params_(params),
         scoring_(scoring),
         shared_(shared),
-        operands_(Config::kSoftmaxBound ? shared : as_operands(shared)),
+        operands_(Config::kPaired ? as_operands(shared) : shared),
         warp_(warp),
         turns_(warp / kWarpgroupWarps) {}
 

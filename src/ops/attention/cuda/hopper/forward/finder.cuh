@@ -28,8 +28,7 @@ class Finder {
   }
 
  private:
-  HW_DEVICE bool paired() const { return Config::paired(params_); }
-  HW_DEVICE unsigned own_team() const { return paired() ? blockIdx.x / 2 : blockIdx.x; }
+  static HW_DEVICE unsigned own_team() { return blockIdx.x / Config::kBlocks; }
 
   HW_DEVICE unsigned claim() const {
     wait_for_previous_kernel();  // which zeroes the counter, and writes nothing else
@@ -38,8 +37,8 @@ class Finder {
 
   // The first block of a pair claims for both.
   HW_DEVICE unsigned count_claim() const {
-    const unsigned earlier = paired() && rank_in_pair() == 1 ? 0 : atomicAdd(params_.claims, 1U);
-    return paired() ? earlier + shared_.finders.meet(earlier) : earlier;
+    const unsigned earlier = Config::kPaired && rank_in_pair() == 1 ? 0 : atomicAdd(params_.claims, 1U);
+    return Config::kPaired ? earlier + shared_.finders.meet(earlier) : earlier;
   }
 
   HW_DEVICE void publish(unsigned bundle) {
@@ -56,7 +55,7 @@ class Finder {
       const unsigned number = published_ + __popc(users & ((1U << lane_id()) - 1));
       Barrier& described = shared_.tile_ring.acquire(number);
       describe_tile<Config::kKeys>(params_, place, extent, shared_.tile(number));
-      if (paired()) keep_own_queries(shared_.tile(number));
+      if constexpr (Config::kPaired) keep_own_queries(shared_.tile(number));
       shared_.tile(number).ends_bundle = users >> lane_id() == 1;
       described.arrive();
     }

@@ -33,8 +33,11 @@ HW_DEVICE void set_up(const ForwardParams& params, typename Config::Shared& shar
   } else if (warp == 2) {
     shared.k_ring.init(Config::kSoftmaxBound ? 2 : 1, kConsumerWarps);
     shared.v_ring.init(1, kConsumerWarps);
-    for (Meetings* meetings : {&shared.finders, &shared.key_fetchers, &shared.value_fetchers})
-      meetings->init();
+    if constexpr (Config::kPaired) {
+      shared.finders.init();
+      shared.key_fetchers.init();
+      shared.value_fetchers.init();
+    }
   } else {
     prefetch_map(params.q);
     shared.q_ring.init(1, kConsumerWarps);
@@ -47,8 +50,7 @@ HW_DEVICE void set_up(const ForwardParams& params, typename Config::Shared& shar
 }
 
 template <typename Config>
-__global__ void __launch_bounds__(Config::kThreads, 1)
-    forward_kernel(const __grid_constant__ ForwardParams params, const __grid_constant__ Scoring scoring) {
+HW_DEVICE void attend(const ForwardParams& params, const Scoring& scoring) {
   auto& shared = pinned_shared_memory<typename Config::Shared>();
   const int warp = warp_id();
   if (warp > 0 && warp < kWarpgroupWarps) {
@@ -56,7 +58,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     __syncwarp();
     arrive_at<kWarpgroupSize>(kSetUpForFinder);
   }
-  if (Config::paired(params)) sync_pair();
+  if (Config::kPaired) sync_pair();
   if (warp > 0) sync_at<Config::kThreads - kWarpSize>(kSetUp);
 
   if (warp < kWarpgroupWarps) {
@@ -64,17 +66,29 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     if (warp == 0) {
       Finder<Config>(params, shared).run();
     } else if (warp == 1) {
-      fetch_steps<Config, true>(params, shared, shared.k, shared.k_gathered);
+      fetch_steps<Config, true>(params, shared, shared.k, shared.k_ring, shared.k_gathered);
     } else if (warp == 2) {
-      fetch_steps<Config, false>(params, shared, shared.v, shared.v_gathered);
-    } else if (params.gathers) {
+      fetch_steps<Config, false>(params, shared, shared.v, shared.v_ring, shared.v_gathered);
+    } else if (!Config::kPaired && params.gathers) {
       relay_gathered<Config>(shared);
     }
   } else {
     set_registers<Config::kLaunchRegisters, Config::kConsumerRegisters>();
     ForwardConsumer<Config>(params, scoring, shared, warp - kWarpgroupWarps).run();
   }
-  if (Config::paired(params)) sync_pair();
+  if (Config::kPaired) sync_pair();
+}
+
+template <typename Config>
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    forward_kernel(const __grid_constant__ ForwardParams params, const __grid_constant__ Scoring scoring) {
+  attend<Config>(params, scoring);
+}
+
+template <typename Config>
+__global__ void __cluster_dims__(2) __launch_bounds__(Config::kThreads, 1)
+    paired_kernel(const __grid_constant__ ForwardParams params, const __grid_constant__ Scoring scoring) {
+  attend<Config>(params, scoring);
 }
 
 // Unlike a memset, it lets the kernel that follows start at once.
@@ -83,23 +97,29 @@ __global__ void zero(unsigned* counter) {
   *counter = 0;
 }
 
+template <typename Config>
+void launch_config(auto kernel, const ForwardParams& params, cudaStream_t stream) {
+  launch(kernel,
+         {.name = "attention",
+          .blocks = std::int64_t{Config::kBlocks} * params.bundles.teams,
+          .threads = Config::kThreads,
+          .shared_bytes = sizeof(typename Config::Shared),
+          .stream = stream,
+          .overlaps = params.claims != nullptr},
+         params, Scoring(params.problem));
+}
+
 }  // namespace
 
 void launch_forward(Width width, const ForwardParams& params, cudaStream_t stream) {
-  const int team = params.paired ? 2 : 1;
-  const bool counts = params.claims != nullptr;
-  if (counts) launch(zero, {"zeroing a counter", 1, 1, 0, stream}, params.claims);
+  if (params.claims != nullptr) launch(zero, {"zeroing a counter", 1, 1, 0, stream}, params.claims);
   instantiate(params.problem.q.dtype, width, [&]<typename T, Width kWidth>() {
-    using Config = ForwardConfig<T, kWidth>;
-    launch(forward_kernel<Config>,
-           {.name = "attention",
-            .blocks = std::int64_t{team} * params.bundles.teams,
-            .threads = Config::kThreads,
-            .shared_bytes = sizeof(typename Config::Shared),
-            .stream = stream,
-            .overlaps = counts,
-            .cluster = team},
-           params, Scoring(params.problem));
+    if constexpr (!forward_shape(kWidth).softmax_bound()) {
+      using Paired = ForwardConfig<T, kWidth, 2>;
+      if (params.paired) return launch_config<Paired>(paired_kernel<Paired>, params, stream);
+    }
+    using Config = ForwardConfig<T, kWidth, 1>;
+    launch_config<Config>(forward_kernel<Config>, params, stream);
   });
 }
 

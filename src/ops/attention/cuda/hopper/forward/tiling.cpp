@@ -56,10 +56,21 @@ std::int64_t Tiling::tiles() const {
 
 std::int64_t Tiling::keys_in_reach() const { return std::min(mean_keys(problem_), reach(problem_, tokens_)); }
 
-// Enough lanes to fill L2, but no fewer than let the last section end evenly on all multiprocessors.
+// Whether it matters that the longest tiles come first.
+bool Tiling::ends_unevenly() const {
+  constexpr int kMostShortKeys = 640;
+  constexpr int kFewestRows = 7 * kForwardRows;  // for each multiprocessor
+  const bool many = tiles() * tokens_ * heads_ >= std::int64_t{kFewestRows} * multiprocessors(problem_);
+  return problem_.mask.right < kMaxTokens && (mean_keys(problem_) > kMostShortKeys || !many);
+}
+
+// Tiles that read the same keys run together if they can, since a wave's queries and results alone may flush
+// L2. Otherwise a section has enough lanes to fill L2, but no fewer than let the last one end evenly.
 int Tiling::choose_section() const {
+  const int of_key_head = problem_.group() / heads_;
+  if (!ends_unevenly()) return of_key_head;
   const std::int64_t bytes = mean_keys(problem_) * 2 * (problem_.key_dim + problem_.value_dim);
-  const std::int64_t fitting = std::max<std::int64_t>(kSectionBytes / bytes, 1) * (problem_.group() / heads_);
+  const std::int64_t fitting = std::max<std::int64_t>(kSectionBytes / bytes, 1) * of_key_head;
   const auto even = ceil_div<std::int64_t>(std::int64_t{2} * multiprocessors(problem_), blocks());
   return static_cast<int>(std::min(std::max(fitting, even), kMostInt));
 }

@@ -32,6 +32,7 @@ class Tiling {
   ForwardParams params(const Partials& results, int step_keys, bool paired = false) const;
 
  private:
+  bool ends_unevenly() const;
   int choose_section() const;
 
   const Problem& problem_;
