@@ -13,3 +13,5 @@ __device__ void __stcg(T* address, T value);
 
 template <typename T>
 __device__ void __stcs(T* address, T value);
+
+__device__ int __reduce_add_sync(unsigned lanes, int value);
