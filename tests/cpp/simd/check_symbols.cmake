@@ -1,5 +1,6 @@
 # Fails if OBJECTS, which were compiled for ISA, hold code that a processor without it could come to run: a function
 # that the linker may pick in place of the baseline's copy, or one that runs when the library is loaded.
+list(FILTER OBJECTS EXCLUDE REGEX "\\.[gp]ch$") # precompiled headers
 execute_process(COMMAND ${NM} --defined-only ${OBJECTS} OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
 
 string(REGEX MATCHALL " [TW] [^\n]+" functions "${symbols}")
