@@ -5,6 +5,7 @@ FLA compiles anew for each head count and head size, so there are few layers and
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from .attention_workloads import Attention
 from .mesa_workloads import Mesa
@@ -41,6 +42,8 @@ _LAYERS = (
 )
 
 _SIZES = ((1, 333), (1, 4097), (1, 16384), (5, 1999), (16, 1024), (64, 200))  # batch and length
+_SHORT_LENGTHS = (32, 77, 128, 197, 256, 512)
+_SHORT_TOTALS = (1024, 2048, 3072, 4096, 8192, 16384)  # of tokens
 _DECODE_BATCHES = (1, 16, 128)
 _CACHED_KEYS = (1001, 16384)
 _STEEPNESS: tuple[Values, ...] = ("no-decay", "decay-20")
@@ -71,4 +74,12 @@ def _calls(layer: Workload) -> Iterator[Workload]:
     yield from _decodes(layer)
 
 
-SWEEP = tuple(workload for layer in _LAYERS for workload in _calls(layer))
+def _short_attention() -> Iterator[Workload]:
+    """Calls in which a kernel's start and end count, such as an encoder's."""
+    for dim, causal, length, tokens in product((64, 96, 128), (True, False), _SHORT_LENGTHS, _SHORT_TOTALS):
+        batch = tokens // length
+        name = f"attn-short-d{dim}-{'causal' if causal else 'full'}-{batch}x{length}"
+        yield from both_passes(Attention(name, "attention", batch, (length,), 16, dim, causal=causal))
+
+
+SWEEP = (*(workload for layer in _LAYERS for workload in _calls(layer)), *_short_attention())

@@ -150,6 +150,9 @@ def test_empty_things(case, device):
     *(Case(queries=9000, keys=130, heads=1, group=2, dims=dims) for dims in WIDTHS),
     # Tiles so short that a block claims several at once, and more than once.
     *(Case(batch=50, queries=40, heads=23, dims=dims, causal=True) for dims in WIDTHS),
+    # Every tile has one step, or else most do.
+    *(Case(batch=20, queries=128, heads=dim // 2, dims=(dim, dim), backward=False) for dim in (96, 128)),
+    Case(queries=(128,) * 9 + (400, 0, 90) * 3, heads=30, dims=(128, 128), causal=True, splits=1),
     Case(batch=15, queries=1, keys=700, used_k=ragged(15, 700), heads=8, group=4),  # a decode in one wave
     Case(queries=ragged(300, 150), heads=7, causal=True),
     Case(queries=ragged(30, 600), heads=5, dims=(256, 256), causal=True, deterministic=True),
@@ -183,7 +186,7 @@ def test_narrow_heads_that_fill_the_gpu(case, device):
 
 
 SHORT = Case(batch=9, queries=50, heads=170, causal=True, backward=False)
-TALL = replace(SHORT, queries=300, heads=70)
+TALL = replace(SHORT, queries=300, keys=560, heads=40)
 
 
 @pytest.mark.paths("cuda-auto")
@@ -191,14 +194,17 @@ TALL = replace(SHORT, queries=300, heads=70)
     *(replace(SHORT, dtype=dtype, dims=dims) for dtype in (BF16, FP16) for dims in WIDTHS if dims[0] <= 128),
     *(replace(SHORT, values=values, keys=200, dims=(128, 72)) for values in ("raised", "rising", "falling")),
     replace(SHORT, queries=250, heads=130),  # in more than one round of bundles
+    replace(SHORT, queries=77, heads=60, dims=(96, 96), causal=False),
+    replace(SHORT, queries=250, heads=13, dims=(128, 128), causal=False),  # in one wave
+    replace(SHORT, queries=250, heads=8, group=4, dims=(128, 128)),
     replace(SHORT, queries=200, keys=30, heads=20, group=3, dims=(88, 40)),  # Whole tiles see no key.
     replace(SHORT, causal=False, window=(20, 5), softcap=3.0, alibi="sequences"),
     replace(SHORT, dropout=0.2, dims=(128, 128), backward=True),
     replace(SHORT, used=ragged(9, 50), used_k=ragged(9, 50, seed=1), heads=450),
     replace(SHORT, batch=1, queries=ragged(60, 120), keys=ragged(60, 300, seed=1), heads=70, margins=(3, 9)),
     *(replace(TALL, values=values) for values in ("normal", "rising", "falling")),
-    replace(TALL, dtype=FP16, causal=False, queries=100, keys=128, heads=200),  # one step to a tile
-    replace(TALL, queries=400, keys=270, dropout=0.2, alibi="heads"),
+    replace(TALL, dtype=FP16, causal=False, queries=100, heads=100),
+    replace(TALL, queries=700, dropout=0.2, alibi="heads"),
     replace(TALL, batch=1, queries=ragged(12, 1500), keys=ragged(12, 2000, seed=1), heads=50, causal=False),
     replace(TALL, batch=3, queries=130, cached=(300, 0, 77), heads=270),
 )

@@ -211,6 +211,7 @@ PREFIX = {"queries": (70, 0, 3), "keys": None, "cached": (200, 5, 0), "causal": 
         tiled(BF16, dims, dropout=0.1, deterministic=True, splits=1, **EVERY_FEATURE)
         for dims in attention.WIDTHS
     ),
+    *(tiled(FP16, dims, softcap=3.0, splits=1, backward=False) for dims in attention.WIDTHS),
     *(
         tiled(BF16, dims, page_size=size, splits=1, **PREFIX)
         for dims, size in zip(attention.WIDTHS, (1, 16, 128, None, 5), strict=True)
@@ -218,6 +219,7 @@ PREFIX = {"queries": (70, 0, 3), "keys": None, "cached": (200, 5, 0), "causal": 
     tiled(BF16, (128, 128), group=3, lse_gradient=True, probabilities=True, **GAPS),
     tiled(BF16, (80, 40), group=1, splits=2),
     tiled(BF16, (64, 64), queries=20, keys=20, heads=140, splits=1),  # more tiles than multiprocessors
+    tiled(BF16, (104, 8), queries=17, keys=17, heads=400, group=1, splits=1, backward=False),  # of one step
     # Blocks on Hopper claim these from a counter, since packed tiles differ in cost.
     tiled(BF16, (64, 64), queries=(20, 30), keys=None, heads=70, splits=1),
 )
@@ -254,14 +256,16 @@ def test_attention_in_pairs_of_blocks(case, device):
     attention.decoding(300, 0, 70, group=4, dims=(128, 128), page_size=16),  # in parts
     # With two warpgroups to a tile.
     *(
-        tiled(dtype, (8, 8), queries=66, keys=400, heads=270, group=1, backward=False)
+        tiled(dtype, (8, 8), queries=66, keys=400, heads=200, group=1, softcap=softcap, backward=False)
         for dtype in (BF16, FP16)
+        for softcap in (None, 3.0)
     ),
     # In bundles.
     *(
-        tiled(dtype, (dim, 8), queries=17, keys=70, heads=670, group=1, backward=False)
+        tiled(dtype, (dim, 8), queries=17, keys=70, heads=heads, group=1, softcap=softcap, backward=False)
         for dtype in (BF16, FP16)
         for dim in (8, 72, 104)
+        for heads, softcap in [(670, None), (400, 3.0)]
     ),
 )
 def test_light_attention(case, device):

@@ -8,6 +8,7 @@
 
 #include "cuda/activations.cuh"
 #include "cuda/fragment.cuh"
+#include "ops/attention/cuda/plain.h"
 #include "ops/attention/params.h"
 
 namespace headwater::attention::cuda {
@@ -74,7 +75,7 @@ HW_DEVICE void apply_mask(Fragment (&scores)[kCount], const Band& band, int firs
 }
 
 // What turns a product into a score. The last factor, the scale or the softcap, is left for the exponential
-// to apply, unless it is not positive or so small that dividing by it could overflow.
+// to apply, if it suits.
 struct Scoring {
   float scale = 1.0F;
   float softcap = 0.0F;
@@ -88,12 +89,14 @@ struct Scoring {
   Scoring() = default;
 
   explicit Scoring(const Problem& problem)
-      : scale(problem.scale), softcap(problem.softcap), alibi(problem.alibi_slopes) {
+      : scale(problem.scale),
+        softcap(problem.softcap),
+        alibi(problem.alibi_slopes),
+        plain(has_plain_scores(problem)) {
     if (softcap > 0.0F) inner_scale = scale / softcap;
     const float last = softcap > 0.0F ? softcap : scale;
-    (last > 1e-12F && last < 1e12F ? unit : factor) = last;
+    (suits_exponential(last) ? unit : factor) = last;
     per_unit = 1.0F / unit;
-    plain = softcap == 0.0F && factor == 1.0F && !alibi;
   }
 
   template <bool kPrecise = false, int kCount>

@@ -86,4 +86,15 @@ class Meetings {
   unsigned count_;
 };
 
+// The counter's next number, by a whole warp. The first block of a pair draws it for both.
+template <bool kPaired>
+HW_DEVICE unsigned draw_ticket(unsigned* counter, Meetings& drawers) {
+  unsigned ticket = 0;
+  if (lane_id() == 0) {
+    if (!kPaired || rank_in_pair() == 0) ticket = atomicAdd(counter, 1U);
+    if (kPaired) ticket += drawers.meet(ticket);
+  }
+  return __shfl_sync(kAllLanes, ticket, 0);
+}
+
 }  // namespace headwater::attention::cuda::hopper

@@ -44,8 +44,8 @@ __global__ void __cluster_dims__(Config::kBlocks) __launch_bounds__(Config::kThr
   auto& shared = pinned_shared_memory<typename Config::Shared>();
   if (threadIdx.x == 0) init_barriers<Config>(params, shared);
   Config::kPaired ? sync_pair() : __syncthreads();
+  // It does not let the next kernel start early, whose blocks would crowd onto any idle multiprocessors.
   wait_for_previous_kernel();
-  let_next_kernel_start();
 
   const int warp = warp_id();
   if (warp < kWarpgroupWarps) {

@@ -127,8 +127,10 @@ void backward(const Problem& problem, const Backward& gradients, const Execution
   params.problem.deterministic |= settings().batch_invariant;
   Arena arena(execution.workspace.data);
   lay_out(params, arena);
-  launch_preparation(width, params, stream_of(execution));
   const auto at_once = std::min<unsigned>(params.tile_count, multiprocessors(problem) / shape.blocks);
+  // Tiles wait for each other in the deterministic mode, so a block that has not started must not hold one.
+  if (!params.problem.deterministic) params.given_tickets = at_once;
+  launch_preparation(width, params, stream_of(execution));
   launch_backward(width, params, static_cast<int>(at_once) * shape.blocks, stream_of(execution));
   launch_conversion(width, params, stream_of(execution));
 }

@@ -82,6 +82,7 @@ struct BackwardParams {
   unsigned tile_count = 0;
   BackwardTile* tiles = nullptr;  // by ticket
   TileQueue* queue = nullptr;
+  unsigned given_tickets = 0;  // none, or one that each block or pair need not draw
   // With more than one share, dk and dv are first written as fp32 parts.
   Shares shares;
   Parts dk, dv;

@@ -55,7 +55,7 @@ HW_DEVICE void reset_queue(const BackwardParams& params) {
     scan(params.problem.keys.sequences);
   }
   const bool complete = __syncthreads_and(static_cast<int>(rising)) != 0;
-  if (threadIdx.x == 0) *params.queue = {0, complete};
+  if (threadIdx.x == 0) *params.queue = {params.given_tickets, complete};
 }
 
 // By the first blocks of a grid, with a thread for each tile.

@@ -105,6 +105,7 @@ HW_DEVICE void prepare_queries(const BackwardParams& params, const Scoring& scor
 template <typename Config>
 __global__ void __launch_bounds__(kPassThreads, kFewestBlocks)
     prepare(const __grid_constant__ BackwardParams params, const Scoring scoring, unsigned planners) {
+  wait_for_previous_kernel();
   let_next_kernel_start();
   if (blockIdx.x < planners) {
     plan_tiles<Config::kQueries>(params);
@@ -121,8 +122,13 @@ void launch_preparation(Width width, const BackwardParams& params, cudaStream_t 
   instantiate(problem.q.dtype, width, [&]<typename T, Width kWidth>() {
     using Config = BackwardConfig<T, kWidth>;
     const std::int64_t blocks = planners + query_blocks(problem, Config::kQueries);
-    launch(prepare<Config>, {"preparing attention's gradients", blocks, kPassThreads, 0, stream}, params,
-           Scoring(problem), planners);
+    launch(prepare<Config>,
+           {.name = "preparing attention's gradients",
+            .blocks = blocks,
+            .threads = kPassThreads,
+            .stream = stream,
+            .overlaps = true},
+           params, Scoring(problem), planners);
   });
 }
 

@@ -18,7 +18,7 @@ class Fetcher {
     for (unsigned number = 0;; ++number) {
       BackwardTile& tile = shared_.tiles[shared_.tile_ring.stage(number)];
       Barrier& described = shared_.tile_ring.acquire(number);
-      const int steps = claim(tile);
+      const int steps = claim(tile, number == 0 && params_.given_tickets > 0);
       described.arrive();
       if (steps < 0) return;
       if (elect_one()) fetch(tile, number, {first_step, first_step + steps});
@@ -29,11 +29,12 @@ class Fetcher {
 
  private:
   // Copies the next tile's description, and returns its steps. They are negative at the end of the work.
-  HW_DEVICE int claim(BackwardTile& tile) {
+  HW_DEVICE int claim(BackwardTile& tile, bool given) {
     constexpr int kWords = sizeof tile / sizeof(int);
     static_assert(kWords <= kWarpSize);
-    while (true) {
-      const unsigned ticket = __shfl_sync(kAllLanes, lane_id() == 0 ? take_ticket() : 0, 0);
+    for (;; given = false) {
+      const unsigned ticket = given ? blockIdx.x / Config::kBlocks
+                                    : draw_ticket<Config::kPaired>(&params_.queue->tickets, shared_.fetchers);
       const bool exists = ticket < params_.tile_count;
       const int word =
           exists && lane_id() < kWords ? reinterpret_cast<const int*>(params_.tiles + ticket)[lane_id()] : -1;
@@ -43,12 +44,6 @@ class Fetcher {
       __syncwarp();
       return steps;
     }
-  }
-
-  HW_DEVICE unsigned take_ticket() {
-    const unsigned ticket = Config::rank() == 0 ? atomicAdd(&params_.queue->tickets, 1U) : 0;
-    if constexpr (Config::kPaired) return ticket + shared_.fetchers.meet(ticket);
-    return ticket;
   }
 
   // The first queries come before the keys, whose buffer the tile before still holds.

@@ -12,7 +12,10 @@ namespace headwater::attention::cuda::hopper {
 
 enum BarrierName : std::uint8_t { kSetUp, kSetUpForFinder, kFirstTurn };
 
-template <typename Element, Width kWidth, int kTeam>
+// The last two take only the calls for which is_plain() holds.
+enum class Variant : std::uint8_t { kGeneral, kPlain, kPaired };
+
+template <typename Element, Width kWidth, Variant kVariant>
 struct ForwardConfig {
   using T = Element;
   static constexpr ForwardShape kShape = forward_shape(kWidth);
@@ -26,14 +29,16 @@ struct ForwardConfig {
   static constexpr bool kSoftmaxBound = kShape.softmax_bound();
   static constexpr int kQueryStages = kWidth == Width::k64 ? 4 : 1;
 
-  // The blocks that share a tile's keys.
-  static constexpr int kBlocks = kTeam;
-  static constexpr bool kPaired = kBlocks == 2;
+  static constexpr bool kOptions = kVariant == Variant::kGeneral;
+  static constexpr bool kPaired = kVariant == Variant::kPaired;
+  static constexpr int kBlocks = kPaired ? 2 : 1;  // that share a tile's keys
 
   static constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
   static constexpr int kLaunchRegisters = 168;
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = 232;
+
+  static HW_DEVICE bool gathers(const ForwardParams& params) { return kOptions && params.gathers; }
 
   struct Shared {
     WideTile<kForwardRows, kKeyDim> q[kQueryStages];

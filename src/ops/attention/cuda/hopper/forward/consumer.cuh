@@ -60,8 +60,8 @@ class ForwardConsumer {
       Rescale rescale = weigh(scores, more, crossing);
       rescale.needed &= !crossing;
       end_step(scores, rescale);
-      if (params_.problem.dropout) rows(number_).drop(weights_, first_key());
-      if (crossing) write_tile(factors);
+      if (drops()) rows(number_).drop(weights_, first_key());
+      if (crossing && number_ > 0) write_tile(factors);
     }
   }
 
@@ -72,8 +72,10 @@ class ForwardConsumer {
   };
 
   HW_DEVICE ForwardRows rows(unsigned number) const { return {params_, shared_.tile(number), warp_}; }
-  HW_DEVICE unsigned previous() const { return max(number_, 1U) - 1; }  // tile 0 has no rows to write
   HW_DEVICE int first_key() const { return shared_.tile(number_).keys.begin + steps_left_ * kKeys; }
+
+  HW_DEVICE bool drops() const { return Config::kOptions && params_.problem.dropout; }
+  HW_DEVICE bool finishes() const { return Config::kOptions && !scoring_.plain; }
 
   // Whether the next step needs no mask and no other option, and does not release the queries.
   HW_DEVICE bool is_simple() const { return simple_.contains(steps_left_ - 1); }
@@ -84,7 +86,7 @@ class ForwardConsumer {
     const Interval& unmasked = shared_.tile(number_).unmasked;
     unmasked_ = {__shfl_sync(kAllLanes, unmasked.begin, 0), __shfl_sync(kAllLanes, unmasked.end, 0)};
     simple_ = {max(unmasked_.begin, Config::kQueriesInRegisters ? 0 : 1),
-               scoring_.plain && !params_.problem.dropout ? unmasked_.end : 0};
+               !finishes() && !drops() ? unmasked_.end : 0};
     shared_.q_ring.wait(number_);
     if constexpr (Config::kQueriesInRegisters) {
 #pragma unroll
@@ -159,12 +161,12 @@ class ForwardConsumer {
   HW_DEVICE Rescale weigh(Scores& scores, bool exist, bool first) {
     const bool masked = !unmasked_.contains(steps_left_);
     const Visible visible = masked ? Visible(rows(number_).band(), first_key()) : Visible();
-    const PerRow slopes = scoring_.alibi ? rows(number_).slopes() : PerRow{};
+    const PerRow slopes = Config::kOptions && scoring_.alibi && exist ? rows(number_).slopes() : PerRow{};
 
     finish_products<1>(scores);
     if (!exist) return {};
     if (!Config::kQueriesInRegisters && steps_left_ == 0) shared_.q_ring.release(number_);
-    if (!scoring_.plain) scoring_.finish(scores, rows(number_).band(), slopes, first_key());
+    if (finishes()) scoring_.finish(scores, rows(number_).band(), slopes, first_key());
     if (masked) visible.select(scores);
     return absorb(scores, first);
   }
@@ -188,15 +190,15 @@ class ForwardConsumer {
   // Of the tile before: writes its lse, starts afresh, and returns what normalises its output.
   HW_DEVICE PerRow close_tile() {
     const RowTotals totals = softmax_.totals(scoring_.unit);
-    rows(previous()).write_lse(totals.lse);
+    if (number_ > 0) rows(number_ - 1).write_lse(totals.lse);
     softmax_ = {};
     accumulate_ = false;
     return totals.factor;
   }
 
   HW_DEVICE void write_tile(const PerRow& factors) {
-    rows(previous()).template write_output<T>(o_, factors);
-    if (number_ > 0) release(shared_.tile_ring, previous());
+    rows(number_ - 1).template write_output<T>(o_, factors);
+    release(shared_.tile_ring, number_ - 1);
     __syncwarp();
   }
 

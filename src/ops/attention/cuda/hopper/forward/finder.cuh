@@ -16,14 +16,15 @@ class Finder {
   // A bundle is claimed as late as hides its latency, which keeps the blocks evenly loaded.
   HW_DEVICE void run() {
     int round = 0;
-    for (unsigned bundle = own_team(); params_.bundles.ticket(bundle, 0) < params_.tile_count;
-         bundle = claim()) {
+    unsigned bundle = own_team();
+    do {
       const unsigned first = published_;
       publish(bundle);
       for (unsigned number = first; number != published_; ++number) feed(number);
       if (!params_.claims) break;
       if (published_ != first) shared_.running_low.wait(round++);
-    }
+      bundle = claim();
+    } while (params_.bundles.ticket(bundle, 0) < params_.tile_count);
     publish_end();
   }
 
@@ -32,29 +33,18 @@ class Finder {
 
   HW_DEVICE unsigned claim() const {
     wait_for_previous_kernel();  // which zeroes the counter, and writes nothing else
-    return params_.bundles.teams + __shfl_sync(kAllLanes, lane_id() == 0 ? count_claim() : 0, 0);
-  }
-
-  // The first block of a pair claims for both.
-  HW_DEVICE unsigned count_claim() const {
-    const unsigned earlier = Config::kPaired && rank_in_pair() == 1 ? 0 : atomicAdd(params_.claims, 1U);
-    return Config::kPaired ? earlier + shared_.finders.meet(earlier) : earlier;
+    return params_.bundles.teams + draw_ticket<Config::kPaired>(params_.claims, shared_.finders);
   }
 
   HW_DEVICE void publish(unsigned bundle) {
-    const unsigned own = params_.bundles.ticket(bundle, lane_id());
-    const bool exists = lane_id() < params_.bundles.size && own < params_.tile_count;
-    const Problem& problem = params_.problem;
-    const Place place =
-        exists ? params_.order.place(problem.queries.sequences, params_.tile_count - 1 - own) : Place{};
-    const Extent extent = problem.extent(place.sequence);
-    const bool used = place.first >= 0 && place.first < extent.query_count();
+    const TileSite site = own_site(params_, bundle);
+    const bool used = site.is_used();
     const unsigned users = __ballot_sync(kAllLanes, used);
     if (bundle == own_team()) sync_at<kWarpgroupSize>(kSetUpForFinder);
     if (used) {
       const unsigned number = published_ + __popc(users & ((1U << lane_id()) - 1));
       Barrier& described = shared_.tile_ring.acquire(number);
-      describe_tile<Config::kKeys>(params_, place, extent, shared_.tile(number));
+      describe_tile<Config>(params_, site, shared_.tile(number));
       if constexpr (Config::kPaired) keep_own_queries(shared_.tile(number));
       shared_.tile(number).ends_bundle = users >> lane_id() == 1;
       described.arrive();
@@ -79,7 +69,7 @@ class Finder {
   HW_DEVICE void publish_end() {
     if (elect_one()) {
       Barrier& described = shared_.tile_ring.acquire(published_);
-      shared_.tile(published_) = {};
+      shared_.tile(published_).steps = 0;
       described.arrive();
     }
   }
@@ -92,7 +82,7 @@ class Finder {
 
   const ForwardParams& params_;
   typename Config::Shared& shared_;
-  unsigned published_ = 1;  // with the empty tile that a block starts on
+  unsigned published_ = 0;
 };
 
 }  // namespace headwater::attention::cuda::hopper

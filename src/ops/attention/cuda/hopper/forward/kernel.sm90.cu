@@ -20,16 +20,11 @@ namespace headwater::attention::cuda::hopper {
 namespace {
 
 // By one lane of each producer warp but the finder, which need not wait for it.
-//
-// The first tile has no queries. It takes the warps through their code, and so brings that into the
-// instruction cache, while a real one is found.
 template <typename Config>
 HW_DEVICE void set_up(const ForwardParams& params, typename Config::Shared& shared, int warp) {
   constexpr int kConsumerWarps = Config::kGroups * kWarpgroupWarps;
   if (warp == 1) {
-    shared.tile_ring.init(1, kConsumerWarps + (params.gathers ? 3 : 2));  // and warps 1 to 3, if they run
-    shared.tile(0) = {.steps = 1};
-    shared.tile_ring.full(0).arrive();
+    shared.tile_ring.init(1, kConsumerWarps + (Config::gathers(params) ? 3 : 2));  // and warps from 1 on
   } else if (warp == 2) {
     shared.k_ring.init(Config::kSoftmaxBound ? 2 : 1, kConsumerWarps);
     shared.v_ring.init(1, kConsumerWarps);
@@ -39,9 +34,8 @@ HW_DEVICE void set_up(const ForwardParams& params, typename Config::Shared& shar
       shared.value_fetchers.init();
     }
   } else {
-    prefetch_map(params.q);
+    prefetch_maps(params);
     shared.q_ring.init(1, kConsumerWarps);
-    shared.q_ring.full(0).arrive();
     for (Barrier& gathered : shared.k_gathered) gathered.init(1);
     for (Barrier& gathered : shared.v_gathered) gathered.init(1);
     shared.running_low.init(1);
@@ -61,20 +55,22 @@ HW_DEVICE void attend(const ForwardParams& params, const Scoring& scoring) {
   if (Config::kPaired) sync_pair();
   if (warp > 0) sync_at<Config::kThreads - kWarpSize>(kSetUp);
 
-  if (warp < kWarpgroupWarps) {
-    set_registers<Config::kLaunchRegisters, Config::kProducerRegisters>();
-    if (warp == 0) {
-      Finder<Config>(params, shared).run();
-    } else if (warp == 1) {
-      fetch_steps<Config, true>(params, shared, shared.k, shared.k_ring, shared.k_gathered);
-    } else if (warp == 2) {
-      fetch_steps<Config, false>(params, shared, shared.v, shared.v_ring, shared.v_gathered);
-    } else if (!Config::kPaired && params.gathers) {
-      relay_gathered<Config>(shared);
-    }
-  } else {
+  // ptxas lays these out from the last to the first. So the finder, for which all the rest wait, is always
+  // among the code that a launch prefetches.
+  if (warp >= kWarpgroupWarps) {
     set_registers<Config::kLaunchRegisters, Config::kConsumerRegisters>();
     ForwardConsumer<Config>(params, scoring, shared, warp - kWarpgroupWarps).run();
+  } else {
+    set_registers<Config::kLaunchRegisters, Config::kProducerRegisters>();
+    if (warp == 3) {
+      if (Config::gathers(params)) relay_gathered<Config>(shared);
+    } else if (warp == 2) {
+      fetch_steps<Config, false>(params, shared, shared.v, shared.v_ring, shared.v_gathered);
+    } else if (warp == 1) {
+      fetch_steps<Config, true>(params, shared, shared.k, shared.k_ring, shared.k_gathered);
+    } else {
+      Finder<Config>(params, shared).run();
+    }
   }
   if (Config::kPaired) sync_pair();
 }
@@ -115,11 +111,16 @@ void launch_forward(Width width, const ForwardParams& params, cudaStream_t strea
   if (params.claims != nullptr) launch(zero, {"zeroing a counter", 1, 1, 0, stream}, params.claims);
   instantiate(params.problem.q.dtype, width, [&]<typename T, Width kWidth>() {
     if constexpr (!forward_shape(kWidth).softmax_bound()) {
-      using Paired = ForwardConfig<T, kWidth, 2>;
+      using Paired = ForwardConfig<T, kWidth, Variant::kPaired>;
       if (params.paired) return launch_config<Paired>(paired_kernel<Paired>, params, stream);
     }
-    using Config = ForwardConfig<T, kWidth, 1>;
-    launch_config<Config>(forward_kernel<Config>, params, stream);
+    using Plain = ForwardConfig<T, kWidth, Variant::kPlain>;
+    using General = ForwardConfig<T, kWidth, Variant::kGeneral>;
+    if (params.plain) {
+      launch_config<Plain>(forward_kernel<Plain>, params, stream);
+    } else {
+      launch_config<General>(forward_kernel<General>, params, stream);
+    }
   });
 }
 

@@ -24,13 +24,11 @@ int choose_bundle_size(const Problem& problem, const ForwardShape& shape, int wa
 
 // Pairs halve the reads of L2, and the power that saves makes long calls up to 2% faster. But both blocks
 // take the steps that either needs, and at a sequence's end one may have no queries. So they lose where the
-// softmax is the limit, and not power.
-bool gains_from_pairs(const Problem& problem, const ForwardShape& shape, const Tiling& tiling) {
+// softmax is the limit, as it is under most options.
+bool gains_from_pairs(const ForwardShape& shape, const Tiling& tiling) {
   constexpr int kFewestBlocks = 64;
   constexpr int kFewestKeys = 2048;
-  if (shape.softmax_bound() || problem.dropout || problem.softcap != 0.0F || problem.cache.page_table)
-    return false;
-  return tiling.blocks() >= kFewestBlocks && tiling.keys_in_reach() >= kFewestKeys;
+  return !shape.softmax_bound() && tiling.blocks() >= kFewestBlocks && tiling.keys_in_reach() >= kFewestKeys;
 }
 
 }  // namespace
@@ -73,7 +71,7 @@ void forward(const Problem& problem, const Partials& results, const Execution& e
   const Width width = width_of(problem);
   const ForwardShape shape = forward_shape(width);
   const Tiling tiling(problem, kForwardRows);
-  const bool paired = results.splits == 1 && gains_from_pairs(problem, shape, tiling);
+  const bool paired = results.splits == 1 && is_plain(problem) && gains_from_pairs(shape, tiling);
   ForwardParams params = tiling.params(results, shape.keys, paired);
   params.bundles.teams = std::min<unsigned>(params.tile_count, multiprocessors(problem) / (paired ? 2 : 1));
   const auto waves = static_cast<int>(ceil_div(params.tile_count, params.bundles.teams));

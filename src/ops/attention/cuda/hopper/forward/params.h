@@ -43,6 +43,8 @@ struct ForwardParams {
   Partials results;
   Order order;  // a lane is a split of the keys, and q.heads heads
   Pages pages;
+  bool plain = false;  // see tiling.h for these two
+  bool ragged = false;
   bool gathers = false;  // steps do not consist of whole boxes of pages, so keys are copied row by row
   int row_to_query = 0;  // 2^16 / q.heads, rounded up
   unsigned group = 0;

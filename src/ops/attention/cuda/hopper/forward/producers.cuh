@@ -13,6 +13,9 @@ HW_DEVICE void fetch_steps(const ForwardParams& params, typename Config::Shared&
                            WideTile<Config::kKeys, kDim>* buffers, Ring<kStages>& ring,
                            Barrier (&gathered)[kStages]) {
   constexpr int kLeadSteps = 2;  // that a bundle has left to fetch when the next is claimed
+  // A tile cannot begin without its queries, which have one buffer. Where it has just one step, fetching the
+  // keys of two later tiles only delays them. With options, there is no register to spare for this.
+  constexpr bool kHoldsBack = Config::kQueryStages == 1 && kStages > 2 && !Config::kOptions;
   unsigned item = 0;
   const auto acquire = [&]() -> Barrier& {
     ring.acquire(item);
@@ -31,24 +34,27 @@ HW_DEVICE void fetch_steps(const ForwardParams& params, typename Config::Shared&
     const ForwardTile& tile = shared.tile(number);
     for (int step = steps - 1; step >= 0; --step, ++item) {
       if (kOfKeys && step == min(steps, kLeadSteps) - 1 && tile.ends_bundle) shared.running_low.arrive();
+      if (kHoldsBack && steps == 1) ring.acquire(item - 2 + kStages);  // until item - 2 is released
 
       const KeySource source = kOfKeys ? KeySource::of_keys(params) : KeySource::of_values(params);
       const KeyRun run = KeyRun::of<Config::kKeys>(tile, step);
       auto& buffer = buffers[ring.stage(item)];
       if constexpr (Config::kPaired) {
         share_run(buffer, source, run, kOfKeys ? shared.key_fetchers : shared.value_fetchers, acquire);
-      } else if (params.gathers) {
+      } else if (Config::gathers(params)) {
         gather_rows(buffer, source, run, acquire);
         gathered[ring.stage(kOfKeys ? item : item - 1)].arrive_after_copies();
+      } else if (Config::kOptions && source.pages) {
+        fetch_pages(buffer, source, run, acquire);
       } else {
-        fetch_boxes(buffer, source, run, acquire);
+        fetch_run(buffer, source, run, acquire);
       }
       __syncwarp();
     }
     shared.tile_ring.release(number);
   }
   if (kOfKeys) skip_item();
-  wait_for_copies();
+  if (Config::kOptions) wait_for_copies();
 }
 
 // By a whole warp. Gathered rows need a fence before products may read them, and it would stall a consumer.

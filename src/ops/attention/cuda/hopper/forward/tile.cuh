@@ -27,16 +27,45 @@ struct ForwardTile {
   }
 };
 
-template <int kKeys>
-HW_DEVICE void describe_tile(const ForwardParams& params, const Place& place, Extent extent,
-                             ForwardTile& tile) {
+// Where a tile lies. A block can do nothing until it knows its first, so a dense batch takes a short cut.
+struct TileSite {
+  Place place;
+  Extent extent;
+
+  HW_DEVICE TileSite(const ForwardParams& params, unsigned ticket) {
+    const Problem& problem = params.problem;
+    const Order order{params.order.block, params.order.lanes, params.order.section};  // the rest is constant
+    if (ticket < params.tile_count)
+      place = order.place(problem.queries.sequences, params.tile_count - 1 - ticket);
+    if (params.ragged) {
+      extent = problem.extent(place.sequence);
+    } else {
+      extent = {{place.sequence, 0, problem.queries.sequences.tokens},
+                {place.sequence, 0, problem.keys.sequences.tokens},
+                problem.mask};
+    }
+  }
+
+  HW_DEVICE bool is_used() const { return place.first >= 0 && place.first < extent.query_count(); }
+};
+
+// The lane's own tile of a bundle.
+HW_DEVICE TileSite own_site(const ForwardParams& params, unsigned bundle) {
+  return {params,
+          lane_id() < params.bundles.size ? params.bundles.ticket(bundle, lane_id()) : params.tile_count};
+}
+
+template <typename Config>
+HW_DEVICE void describe_tile(const ForwardParams& params, const TileSite& site, ForwardTile& tile) {
   const Problem& problem = params.problem;
+  constexpr int kKeys = Config::kKeys;
+  auto [place, extent] = site;
   const Interval queries{place.first, min(place.first + params.order.block, extent.query_count())};
   const unsigned lane_head = place.lane * params.q.heads;
   const int split = params.results.splits == 1 ? 0 : static_cast<int>(lane_head / problem.heads);
   const int head = static_cast<int>(lane_head) - split * problem.heads;
   Interval keys = extent.keys_seen_by(queries);
-  if (problem.dropout) {
+  if (Config::kOptions && problem.dropout) {
     keys.begin &= -kDropoutBlock;
     tile.dropout = {problem.dropout, std::int64_t{place.sequence} * problem.heads + head};
   }
@@ -73,6 +102,13 @@ HW_DEVICE void fetch_queries(WideTile<kRows, kDim>& to, const ForwardParams& par
 
 HW_DEVICE void prefetch_map(const RaggedMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map.map));
+}
+
+HW_DEVICE void prefetch_maps(const ForwardParams& params) {
+  prefetch_map(params.q);
+  if (params.gathers) return;
+  prefetch_map(params.k);
+  prefetch_map(params.v);
 }
 
 }  // namespace headwater::attention::cuda::hopper

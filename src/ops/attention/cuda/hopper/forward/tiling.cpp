@@ -5,6 +5,7 @@
 
 #include "ops/attention/cuda/hopper/sizes.h"
 #include "ops/attention/cuda/packing.h"
+#include "ops/attention/cuda/plain.h"
 
 namespace headwater::attention::cuda::hopper {
 namespace {
@@ -38,6 +39,10 @@ bool must_gather(const Problem& problem) {
          (cache.page_size % kSmallestBox != 0 || cache.starts || problem.mask.left < cache.capacity);
 }
 
+bool is_plain(const Problem& problem) {
+  return has_plain_scores(problem) && !problem.dropout && !problem.cache.page_table;
+}
+
 // Under dropout a tile's keys begin at a multiple of its block.
 std::int64_t reach(const Problem& problem, int queries) {
   return std::int64_t{problem.mask.left} + problem.mask.right + queries + kDropoutBlock;
@@ -58,7 +63,6 @@ std::int64_t Tiling::keys_in_reach() const { return std::min(mean_keys(problem_)
 
 // Whether it matters that the longest tiles come first.
 bool Tiling::ends_unevenly() const {
-  constexpr int kMostShortKeys = 640;
   constexpr int kFewestRows = 7 * kForwardRows;  // for each multiprocessor
   const bool many = tiles() * tokens_ * heads_ >= std::int64_t{kFewestRows} * multiprocessors(problem_);
   return problem_.mask.right < kMaxTokens && (mean_keys(problem_) > kMostShortKeys || !many);
@@ -86,6 +90,8 @@ ForwardParams Tiling::params(const Partials& results, int step_keys, bool paired
                 .lanes = problem.heads / heads_ * results.splits,
                 .section = choose_section()},
       .pages = Pages(problem.cache),
+      .plain = is_plain(problem),
+      .ragged = is_ragged(problem),
       .gathers = must_gather(problem),
       .row_to_query = ceil_div(1 << 16, heads_),
       .group = static_cast<unsigned>(problem.group()),

@@ -7,6 +7,9 @@
 
 namespace headwater::attention::cuda::hopper {
 
+// Tiles with more keys than this differ enough in cost for their order to matter.
+inline constexpr int kMostShortKeys = 640;
+
 // A cache counts as full.
 std::int64_t mean_keys(const Problem& problem);
 
@@ -16,12 +19,19 @@ bool is_ragged(const Problem& problem);
 // Whether some step might not consist of whole boxes of pages.
 bool must_gather(const Problem& problem);
 
+// Whether a call has none of the options that take much code: dropout, softcap, ALiBi and pages. Kernels
+// without that code fit the 64 KB that a launch prefetches. Whatever lies beyond comes from memory line by
+// line, behind the operands, which costs several microseconds.
+bool is_plain(const Problem& problem);
+
 // The most keys that this many neighbouring queries can see, by the mask alone.
 std::int64_t reach(const Problem& problem, int queries);
 
 class Tiling {
  public:
   Tiling(const Problem& problem, int rows);
+
+  bool packs_heads() const { return heads_ > 1; }
 
   // These go by the mean lengths, and come before any split.
   std::int64_t blocks() const;  // of a sequence's queries

@@ -12,20 +12,14 @@ struct Bundle {
   int steps;  // of all its tiles
 
   // By a whole warp, with a lane for each tile.
-  template <int kKeys>
+  template <typename Config>
   HW_DEVICE void find(const ForwardParams& params) {
     const int lane = lane_id();
-    const unsigned ticket = kMost == 1 ? blockIdx.x : params.bundles.ticket(blockIdx.x, lane);
-    const bool exists = kMost == 1 ? lane == 0 : lane < params.bundles.size && ticket < params.tile_count;
-    // With the rest of the order known, there is less to divide.
-    const Order order{params.order.block, params.order.lanes, params.order.section};
-    const Place place =
-        exists ? order.place(params.problem.queries.sequences, params.tile_count - 1 - ticket) : Place{};
-    const Extent extent = params.problem.extent(place.sequence);
-    const bool used = place.first >= 0 && place.first < extent.query_count();
+    const TileSite site = kMost == 1 ? TileSite(params, blockIdx.x) : own_site(params, blockIdx.x);
+    const bool used = site.is_used() && (kMost > 1 || lane == 0);
     const unsigned users = kMost == 1 ? 0 : __ballot_sync(kAllLanes, used);
     ForwardTile& own = tiles[__popc(users & ((1U << lane) - 1))];
-    if (used) describe_tile<kKeys>(params, place, extent, own);
+    if (used) describe_tile<Config>(params, site, own);
 
     const int own_steps = used ? own.steps : 0;
     const int all_steps = kMost == 1 ? own_steps : __reduce_add_sync(kAllLanes, own_steps);

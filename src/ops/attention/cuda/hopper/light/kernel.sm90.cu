@@ -20,7 +20,7 @@
 namespace headwater::attention::cuda::hopper::light {
 namespace {
 
-template <typename Element, Width kWidth, Form kForm>
+template <typename Element, Width kWidth, Form kForm, bool kWithOptions>
 struct LightConfig {
   using T = Element;
   static constexpr Shape kShape = shape_of(kWidth, kForm);
@@ -32,6 +32,7 @@ struct LightConfig {
   static constexpr int kWarps = kShape.groups * kWarpgroupWarps;
   // The steps that are fetched at the start. A spare stage lets one warpgroup fall behind the other.
   static constexpr int kAhead = kShape.groups > 1 ? kStages - 1 : kStages;
+  static constexpr bool kOptions = kWithOptions;
   static constexpr bool kBundles = kForm != Form::kLean;
 
   // The warps that have a job beside attending.
@@ -128,7 +129,7 @@ class LightWarp {
     shared_.v_ring.wait(item_);  // later, its branch would split the softmax
     finish_products(scores);
 
-    if (!scoring_.plain)
+    if (Config::kOptions && !scoring_.plain)
       scoring_.finish(scores, rows().band(), scoring_.alibi ? rows().slopes() : PerRow{}, first_key(step));
     if (masked) visible.select(scores);
   }
@@ -140,7 +141,7 @@ class LightWarp {
     shared_.k_ring.release(item_, !(softmax_.own_sum() < 0.0F));
 #pragma unroll
     for (int n = 0; n < kFragments; ++n) weights[n] = narrow<T>(scores[n]);
-    if (params_.problem.dropout) rows().drop(weights, first_key(step));
+    if (Config::kOptions && params_.problem.dropout) rows().drop(weights, first_key(step));
   }
 
   HW_DEVICE void add_output(const Weights& weights) {
@@ -178,8 +179,13 @@ class LightWarp {
   }
 
   HW_DEVICE void fetch(auto& buffers, Ring<Config::kStages>& ring, const KeySource& source, int item) {
-    fetch_boxes(buffers[ring.stage(item)], source, cursor_.advance(shared_.bundle.tiles),
-                [&]() -> Barrier& { return ring.acquire(item); });
+    const KeyRun run = cursor_.advance(shared_.bundle.tiles);
+    const auto acquire = [&]() -> Barrier& { return ring.acquire(item); };
+    if (Config::kOptions && source.pages) {
+      fetch_pages(buffers[ring.stage(item)], source, run, acquire);
+    } else {
+      fetch_run(buffers[ring.stage(item)], source, run, acquire);
+    }
     __syncwarp();
   }
 
@@ -199,9 +205,7 @@ class LightWarp {
 
 template <typename Config>
 HW_DEVICE void set_up(const ForwardParams& params, typename Config::Shared& shared) {
-  prefetch_map(params.q);
-  prefetch_map(params.k);
-  prefetch_map(params.v);
+  prefetch_maps(params);
   shared.q_ring.init(1, Config::kWarps);
   shared.k_ring.init(1, Config::kWarps);
   shared.v_ring.init(1, Config::kWarps);
@@ -216,16 +220,15 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kBlocks)
   if (warp == Config::kKeyFetcher && elect_one()) set_up<Config>(params, shared);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (warp == Config::kFinder) shared.bundle.template find<Config::kKeys>(params);
+  if (warp == Config::kFinder) shared.bundle.template find<Config>(params);
   __syncthreads();
 
   const int items = __shfl_sync(kAllLanes, shared.bundle.steps, 0);
   if (items > 0) LightWarp<Config>(params, scoring, shared, warp).run(items);
 }
 
-template <typename T, Width kWidth, Form kForm>
-void launch_form(const ForwardParams& params, cudaStream_t stream) {
-  using Config = LightConfig<T, kWidth, kForm>;
+template <typename Config>
+void launch_config(const ForwardParams& params, cudaStream_t stream) {
   launch(light_kernel<Config>,
          {.name = "attention's light kernel",
           .blocks = params.bundles.count(params.tile_count),
@@ -234,6 +237,15 @@ void launch_form(const ForwardParams& params, cudaStream_t stream) {
           .stream = stream,
           .overlaps = true},
          params, Scoring(params.problem));
+}
+
+// The lean form would gain too little from a kernel for plain calls.
+template <typename T, Width kWidth, Form kForm>
+void launch_form(const ForwardParams& params, cudaStream_t stream) {
+  if constexpr (kForm != Form::kLean) {
+    if (params.plain) return launch_config<LightConfig<T, kWidth, kForm, false>>(params, stream);
+  }
+  launch_config<LightConfig<T, kWidth, kForm, true>>(params, stream);
 }
 
 }  // namespace

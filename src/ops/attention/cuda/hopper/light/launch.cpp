@@ -16,8 +16,10 @@ constexpr std::int64_t kMostRaggedBytes = std::int64_t{1} << 20;
 constexpr int kMostWaves = 4;
 // Small boxes cost 2% of the bandwidth, so with pages the decode kernel catches up sooner.
 constexpr int kMostPagedWaves = 2;
-// Past this many steps for each block that fits, the persistent kernel makes up for its slower start.
-constexpr int kMostSteps = 24;
+// Past this many steps for each block that fits, the persistent kernel makes up for its slower start. It does
+// so sooner in a plain call with wide heads.
+constexpr int kMostSteps = 20;
+constexpr int kMostPlainSteps = 11;
 constexpr int kSetupSteps = 2;  // what it costs to begin a tile
 
 std::int64_t rows_for_a_key(const Problem& problem) {
@@ -27,10 +29,9 @@ std::int64_t rows_for_a_key(const Problem& problem) {
 // Whether one tile holds all the rows that meet a key, which is then read only once.
 bool streams_keys(const Problem& problem) { return rows_for_a_key(problem) <= kGroupRows; }
 
-// Whether the width has this form, and its tiles would take every place on the GPU.
-bool fills(const Problem& problem, Form form) {
-  const Shape shape = shape_of(width_of(problem), form);
-  return shape.exists() && Tiling(problem, shape.rows()).tiles() >= shape.blocks * multiprocessors(problem);
+// For blocks on the GPU; 0 if the width lacks the form.
+int room_for(const Problem& problem, Form form) {
+  return shape_of(width_of(problem), form).blocks * multiprocessors(problem);
 }
 
 // Whether a tile sees half of the keys in reach, on average.
@@ -38,33 +39,44 @@ bool is_triangular(const Problem& problem, const Tiling& tiling) {
   return problem.mask.right == 0 && !problem.cache && tiling.keys_in_reach() == mean_keys(problem);
 }
 
-// Whether tiles of 128 rows by 128 keys would be largely padding, or masked.
-bool is_short(const Problem& problem) {
-  constexpr int kFewestRows = 17;  // The decode kernel wastes less on fewer.
-  constexpr int kMostTriangularKeys = 256;
-  const Tiling tiling(problem, kGroupRows);
+// Whether tiles of 128 rows by 128 keys would be largely padding or masked, or too few to pay for their
+// start.
+bool is_short(const Problem& problem, const Tiling& tiling) {
+  constexpr int kMostKeys = 256;
+  constexpr int kMostPaddedKeys = 96;
   const std::int64_t keys = tiling.keys_in_reach();
-  if (problem.cache || rows_for_a_key(problem) < kFewestRows) return false;
-  return streams_keys(problem) || keys <= kGroupRows ||
-         (width_of(problem) == Width::k64 && is_triangular(problem, tiling) && keys <= kMostTriangularKeys);
+  const bool triangular = is_triangular(problem, tiling);
+  if (width_of(problem) == Width::k64) return (triangular ? keys / 2 : keys) <= kMostKeys;
+  if (is_ragged(problem)) return keys <= kGroupRows;  // since some sequences may be far longer
+  return keys <= kMostPaddedKeys ||
+         (keys <= kMostKeys &&
+          (tiling.tiles() <= room_for(problem, Form::kCrowded) || (triangular && tiling.packs_heads())));
 }
 
-Form choose_form(const Problem& problem) {
-  if (is_short(problem) && fills(problem, Form::kCrowded)) return Form::kCrowded;
-  return !streams_keys(problem) && fills(problem, Form::kTall) ? Form::kTall : Form::kLean;
+// The tiling is the lean form's.
+Form choose_form(const Problem& problem, const Tiling& tiling) {
+  constexpr int kFewestCrowdedRows = 17;  // The decode kernel wastes less on fewer.
+  if (tiling.tiles() <= room_for(problem, Form::kLean)) return Form::kLean;
+  const int room = room_for(problem, Form::kCrowded);
+  const bool may_crowd = room > 0 && !problem.cache && rows_for_a_key(problem) >= kFewestCrowdedRows;
+  if (may_crowd && (is_short(problem, tiling) || (streams_keys(problem) && tiling.tiles() >= room)))
+    return Form::kCrowded;
+  return !streams_keys(problem) && room_for(problem, Form::kTall) > 0 ? Form::kTall : Form::kLean;
 }
 
 struct Plan {
   Form form;
   Shape shape;
   Tiling tiling;
-  int room;  // for blocks on the GPU
+  int room;
 
-  explicit Plan(const Problem& problem)
-      : form(choose_form(problem)),
+  explicit Plan(const Problem& problem) : Plan(problem, Tiling(problem, kGroupRows)) {}
+
+  Plan(const Problem& problem, const Tiling& lean)
+      : form(choose_form(problem, lean)),
         shape(shape_of(width_of(problem), form)),
-        tiling(problem, shape.rows()),
-        room(shape.blocks * multiprocessors(problem)) {}
+        tiling(shape.rows() == kGroupRows ? lean : Tiling(problem, shape.rows())),
+        room(room_for(problem, form)) {}
 
   std::int64_t steps() const { return ceil_div<std::int64_t>(tiling.keys_in_reach(), shape.keys); }
 };
@@ -81,10 +93,21 @@ std::int64_t wanted_splits(const Problem& problem, const Plan& plan) {
   return std::max(even, ceil_div(longest * 2 * (problem.key_dim + problem.value_dim), kMostRaggedBytes));
 }
 
+// Than the persistent kernel would.
+bool ends_sooner(const Problem& problem, const Plan& plan, std::int64_t splits) {
+  const std::int64_t blocks = plan.tiling.tiles() * splits;
+  const std::int64_t steps = ceil_div(plan.steps(), splits);
+  const std::int64_t cost =
+      blocks * (kSetupSteps + (is_triangular(problem, plan.tiling) ? steps / 2 : steps));
+  if (splits > 1 || !is_plain(problem) || width_of(problem) == Width::k64)
+    return cost <= kMostSteps * plan.room;
+  const bool hides_starts = plan.shape.blocks > 1 || blocks <= plan.room;
+  return hides_starts && cost <= kMostPlainSteps * plan.room;
+}
+
 // A block fetches its next tile while it ends the one before. But the longer its work, the less evenly the
 // blocks end, and in a ragged batch any tile may be long.
 int choose_bundle_size(const Problem& problem, const Plan& plan) {
-  constexpr int kMostShortKeys = 640;
   constexpr int kMostKeys = 2048;
   constexpr int kFewestWaves = 6;
   const std::int64_t keys = plan.tiling.keys_in_reach();
@@ -100,14 +123,10 @@ bool suits(const Problem& problem) {
   if (problem.splits > 0 || must_gather(problem)) return false;
   const Plan plan(problem);
   const std::int64_t splits = wanted_splits(problem, plan);
-  const std::int64_t blocks = plan.tiling.tiles() * splits;
   const int waves = problem.cache.page_table ? kMostPagedWaves : kMostWaves;
   if (plan.form != Form::kLean && !problem.cache.page_table) return true;
-  if (streams_keys(problem)) return splits <= kMaxSplits && blocks <= waves * plan.room;
-
-  const std::int64_t steps = ceil_div(plan.steps(), splits);
-  return blocks * (kSetupSteps + (is_triangular(problem, plan.tiling) ? steps / 2 : steps)) <=
-         kMostSteps * plan.room;
+  if (!streams_keys(problem)) return ends_sooner(problem, plan, splits);
+  return splits <= kMaxSplits && plan.tiling.tiles() * splits <= waves * plan.room;
 }
 
 int choose_splits(const Problem& problem) {
