@@ -1,18 +1,21 @@
 // The index arithmetic of the attention kernels that runs on the host too.
 #include <gtest/gtest.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <numeric>
 #include <tuple>
 #include <vector>
 
+#include "ops/attention/cuda/hopper/forward/head_start.h"
 #include "ops/attention/cuda/hopper/order.h"
 #include "ops/attention/cuda/pages.h"
 
 namespace headwater::attention::cuda {
 namespace {
 
+using hopper::HeadStart;
 using hopper::Order;
 using hopper::Place;
 
@@ -95,6 +98,25 @@ TEST(Pages, DivideExactlyUpToTheLongestRow) {
          {0, size - 1, std::min(size, last), std::max(last - 1, 0), last, kMaxTokens - 1})
       EXPECT_EQ(pages.token(position), position % size) << position << " in pages of " << size;
   }
+}
+
+TEST(HeadStart, KeepsToTheEndOfATensorWithoutWideGaps) {
+  std::vector<std::byte> memory(std::size_t{4} << 20);
+  const auto start = [&](std::int64_t batch, std::int64_t of_batch, std::int64_t of_token,
+                         std::int64_t of_head) {
+    return HeadStart::of({memory.data(), DType::kBFloat16, {of_batch, of_token, of_head, 1}}, {batch, 100}, 4,
+                         64);
+  };
+  const HeadStart compact = start(3, 25600, 256, 64);
+  EXPECT_EQ(compact.pieces, 9U);
+  EXPECT_EQ(compact.piece(0) + HeadStart::kPieceBytes, &memory[153600]);
+  EXPECT_EQ(compact.piece(8), &memory[6144]);
+  EXPECT_EQ(start(3, 25600, 64, 6400).end, compact.end);  // by head, and then by token
+  EXPECT_EQ(start(3, 76800, 768, 64).pieces, 28U);        // one of three
+  EXPECT_EQ(start(3, 0, 256, 64).pieces, 3U);
+  EXPECT_EQ(start(80, 25600, 256, 64).pieces, 128U);
+  EXPECT_EQ(start(3, 51200, 256, 64).pieces, 0U);  // the first half of each batch row
+  EXPECT_EQ(start(3, 102400, 1024, 64).pieces, 0U);
 }
 
 TEST(Pages, AgreeWithTheCacheAndClampBadEntries) {

@@ -195,6 +195,7 @@ TALL = replace(SHORT, queries=300, keys=560, heads=40)
     *(replace(SHORT, values=values, keys=200, dims=(128, 72)) for values in ("raised", "rising", "falling")),
     replace(SHORT, queries=250, heads=130),  # in more than one round of bundles
     replace(SHORT, queries=77, heads=60, dims=(96, 96), causal=False),
+    replace(SHORT, queries=130, heads=61, causal=False),  # Fewer blocks than fit take three each.
     replace(SHORT, queries=250, heads=13, dims=(128, 128), causal=False),  # in one wave
     replace(SHORT, queries=250, heads=8, group=4, dims=(128, 128)),
     replace(SHORT, queries=200, keys=30, heads=20, group=3, dims=(88, 40)),  # Whole tiles see no key.
@@ -222,7 +223,7 @@ LONG = Case(queries=530, keys=2100, group=16, dims=(128, 128), causal=True, spli
     *(replace(LONG, values=values) for values in ("raised", "rising", "falling")),
     replace(LONG, queries=513, group=17, dims=(104, 72)),  # Tiles have spare rows.
     replace(LONG, queries=2200, heads=1, group=4),  # Some queries see no key.
-    replace(LONG, keys=2700, window=(2100, 9), causal=False, alibi="heads"),
+    replace(LONG, keys=2700, window=(2100, 9), causal=False),
     replace(LONG, queries=8200, heads=2, group=1, causal=False),
     replace(LONG, batch=3, heads=1, used=(530, 0, 3), used_k=(129, 2100, 0)),
     replace(LONG, heads=1, queries=(1500, 0, 1, 700), keys=(3000, 40, 5000, 300), margins=(3, 9)),

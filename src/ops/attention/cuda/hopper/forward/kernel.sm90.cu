@@ -47,6 +47,7 @@ template <typename Config>
 HW_DEVICE void attend(const ForwardParams& params, const Scoring& scoring) {
   auto& shared = pinned_shared_memory<typename Config::Shared>();
   const int warp = warp_id();
+  if (!Config::kPaired && warp == kWarpgroupWarps) take_head_start(params);
   if (warp > 0 && warp < kWarpgroupWarps) {
     if (elect_one()) set_up<Config>(params, shared, warp);
     __syncwarp();

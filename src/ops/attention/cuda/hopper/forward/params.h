@@ -3,6 +3,7 @@
 
 #include "cuda/launch.h"
 #include "cuda/tensor_map.h"
+#include "ops/attention/cuda/hopper/forward/head_start.h"
 #include "ops/attention/cuda/hopper/order.h"
 #include "ops/attention/cuda/hopper/width.h"
 #include "ops/attention/cuda/pages.h"
@@ -39,6 +40,7 @@ constexpr ForwardShape forward_shape(Width width) {
 struct ForwardParams {
   RaggedMap q;
   RaggedMap k, v;  // of a step, or of part of a page; unset if `gathers`
+  HeadStart head_starts[2];
   Problem problem;
   Partials results;
   Order order;  // a lane is a split of the keys, and q.heads heads

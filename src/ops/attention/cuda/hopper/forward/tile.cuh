@@ -100,6 +100,17 @@ HW_DEVICE void fetch_queries(WideTile<kRows, kDim>& to, const ForwardParams& par
   loaded.arrive();
 }
 
+// By a whole warp.
+HW_DEVICE void take_head_start(const ForwardParams& params) {
+#pragma unroll
+  for (const HeadStart& start : params.head_starts) {
+    if (blockIdx.x < start.pieces && elect_one())
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start.piece(blockIdx.x)),
+                   "n"(HeadStart::kPieceBytes));
+  }
+  __syncwarp();
+}
+
 HW_DEVICE void prefetch_map(const RaggedMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map.map));
 }

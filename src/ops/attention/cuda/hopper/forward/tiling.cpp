@@ -101,6 +101,10 @@ ForwardParams Tiling::params(const Partials& results, int step_keys, bool paired
     params.k = make_ragged_map({problem.k, problem.key_dim}, key_rows(problem), problem.key_heads, box);
     params.v = make_ragged_map({problem.v, problem.value_dim}, key_rows(problem), problem.key_heads, box);
   }
+  if (!params.ragged && mean_keys(problem) <= kMostShortKeys) {
+    params.head_starts[0] = HeadStart::of(problem.q, queries, problem.heads, problem.key_dim);
+    params.head_starts[1] = HeadStart::of(problem.k, key_rows(problem), problem.key_heads, problem.key_dim);
+  }
   params.tile_count = static_cast<unsigned>(params.order.tile_count(queries));
   return params;
 }

@@ -220,6 +220,7 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kBlocks)
   if (warp == Config::kKeyFetcher && elect_one()) set_up<Config>(params, shared);
   wait_for_previous_kernel();
   let_next_kernel_start();
+  if (warp == Config::kQueryFetcher) take_head_start(params);
   if (warp == Config::kFinder) shared.bundle.template find<Config>(params);
   __syncthreads();
 

@@ -17,9 +17,9 @@ constexpr int kMostWaves = 4;
 // Small boxes cost 2% of the bandwidth, so with pages the decode kernel catches up sooner.
 constexpr int kMostPagedWaves = 2;
 // Past this many steps for each block that fits, the persistent kernel makes up for its slower start. It does
-// so sooner in a plain call with wide heads.
+// so sooner in a call that favours it.
 constexpr int kMostSteps = 20;
-constexpr int kMostPlainSteps = 11;
+constexpr int kMostFavouredSteps = 11;
 constexpr int kSetupSteps = 2;  // what it costs to begin a tile
 
 std::int64_t rows_for_a_key(const Problem& problem) {
@@ -43,14 +43,13 @@ bool is_triangular(const Problem& problem, const Tiling& tiling) {
 // start.
 bool is_short(const Problem& problem, const Tiling& tiling) {
   constexpr int kMostKeys = 256;
-  constexpr int kMostPaddedKeys = 96;
   const std::int64_t keys = tiling.keys_in_reach();
   const bool triangular = is_triangular(problem, tiling);
   if (width_of(problem) == Width::k64) return (triangular ? keys / 2 : keys) <= kMostKeys;
   if (is_ragged(problem)) return keys <= kGroupRows;  // since some sequences may be far longer
-  return keys <= kMostPaddedKeys ||
-         (keys <= kMostKeys &&
-          (tiling.tiles() <= room_for(problem, Form::kCrowded) || (triangular && tiling.packs_heads())));
+  if (keys <= (width_of(problem) == Width::k96 ? 96 : kGroupRows)) return true;
+  const bool one_wave = tiling.tiles() <= room_for(problem, Form::kCrowded);
+  return keys <= kMostKeys && (one_wave || (triangular && tiling.packs_heads()));
 }
 
 // The tiling is the lean form's.
@@ -93,16 +92,21 @@ std::int64_t wanted_splits(const Problem& problem, const Plan& plan) {
   return std::max(even, ceil_div(longest * 2 * (problem.key_dim + problem.value_dim), kMostRaggedBytes));
 }
 
+// The persistent kernel claims a small ragged batch's tiles one by one, which short ones cannot hide.
+bool favours_persistent(const Problem& problem) {
+  return is_plain(problem) && width_of(problem) != Width::k64 &&
+         (!is_ragged(problem) || mean_keys(problem) > kForwardRows);
+}
+
 // Than the persistent kernel would.
 bool ends_sooner(const Problem& problem, const Plan& plan, std::int64_t splits) {
   const std::int64_t blocks = plan.tiling.tiles() * splits;
   const std::int64_t steps = ceil_div(plan.steps(), splits);
   const std::int64_t cost =
       blocks * (kSetupSteps + (is_triangular(problem, plan.tiling) ? steps / 2 : steps));
-  if (splits > 1 || !is_plain(problem) || width_of(problem) == Width::k64)
-    return cost <= kMostSteps * plan.room;
-  const bool hides_starts = plan.shape.blocks > 1 || blocks <= plan.room;
-  return hides_starts && cost <= kMostPlainSteps * plan.room;
+  if (splits > 1 || !favours_persistent(problem)) return cost <= kMostSteps * plan.room;
+  const int most_waves = plan.shape.blocks;  // A block's start is hidden only by its neighbours' work.
+  return blocks <= most_waves * plan.room && cost <= kMostFavouredSteps * plan.room;
 }
 
 // A block fetches its next tile while it ends the one before. But the longer its work, the less evenly the
@@ -114,6 +118,15 @@ int choose_bundle_size(const Problem& problem, const Plan& plan) {
   if (plan.form == Form::kLean) return 1;
   if (keys <= kMostShortKeys && !is_ragged(problem)) return kMostTiles;
   return keys <= kMostKeys && plan.tiling.tiles() >= std::int64_t{kFewestWaves} * plan.room ? 2 : 1;
+}
+
+// Where one round of bundles holds all the tiles, and those cost the same, fewer blocks may share them out
+// evenly.
+unsigned choose_teams(const Problem& problem, const Plan& plan, int bundle_size) {
+  const auto waves = ceil_div<std::int64_t>(plan.tiling.tiles(), plan.room);
+  const bool alike = problem.mask.right >= kMaxTokens && !is_ragged(problem);
+  if (plan.form != Form::kCrowded || !alike || waves > bundle_size) return plan.room;
+  return static_cast<unsigned>(ceil_div(plan.tiling.tiles(), waves));
 }
 
 }  // namespace
@@ -136,8 +149,8 @@ int choose_splits(const Problem& problem) {
 void forward(const Problem& problem, const Partials& results, cudaStream_t stream) {
   const Plan plan(problem);
   ForwardParams params = plan.tiling.params(results, plan.shape.keys);
-  params.bundles.teams = plan.room;
   params.bundles.size = choose_bundle_size(problem, plan);
+  params.bundles.teams = choose_teams(problem, plan, params.bundles.size);
   launch_kernel(width_of(problem), plan.form, params, stream);
 }
 
