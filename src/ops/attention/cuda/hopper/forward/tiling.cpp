@@ -64,6 +64,8 @@ std::int64_t Tiling::keys_in_reach() const { return std::min(mean_keys(problem_)
 // Whether it matters that the longest tiles come first.
 bool Tiling::ends_unevenly() const {
   constexpr int kFewestRows = 7 * kForwardRows;  // for each multiprocessor
+  // Bundles go back and forth, and so take a head's two tall tiles in turn.
+  if (blocks() <= 2 && tokens_ * heads_ > kGroupRows) return false;
   const bool many = tiles() * tokens_ * heads_ >= std::int64_t{kFewestRows} * multiprocessors(problem_);
   return problem_.mask.right < kMaxTokens && (mean_keys(problem_) > kMostShortKeys || !many);
 }
