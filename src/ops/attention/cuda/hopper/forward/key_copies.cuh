@@ -82,6 +82,17 @@ HW_DEVICE void fetch_pages(WideTile<kKeys, kDim>& to, const KeySource& source, c
   if (elect_one()) loaded.arrive();
 }
 
+// Whichever of those two the source needs.
+template <bool kMayBePaged, int kKeys, int kDim, typename Acquire>
+HW_DEVICE void fetch_boxes(WideTile<kKeys, kDim>& to, const KeySource& source, const KeyRun& run,
+                           Acquire acquire) {
+  if (kMayBePaged && source.pages) {
+    fetch_pages(to, source, run, acquire);
+  } else {
+    fetch_run(to, source, run, acquire);
+  }
+}
+
 // Each lane looks up one row in each batch, and eight lanes then copy a row. It leaves the arrival to the
 // caller.
 template <int kKeys, int kDim, typename Acquire>

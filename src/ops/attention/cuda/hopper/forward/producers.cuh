@@ -44,10 +44,8 @@ HW_DEVICE void fetch_steps(const ForwardParams& params, typename Config::Shared&
       } else if (Config::gathers(params)) {
         gather_rows(buffer, source, run, acquire);
         gathered[ring.stage(kOfKeys ? item : item - 1)].arrive_after_copies();
-      } else if (Config::kOptions && source.pages) {
-        fetch_pages(buffer, source, run, acquire);
       } else {
-        fetch_run(buffer, source, run, acquire);
+        fetch_boxes<Config::kOptions>(buffer, source, run, acquire);
       }
       __syncwarp();
     }

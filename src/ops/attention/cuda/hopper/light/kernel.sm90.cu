@@ -181,11 +181,7 @@ class LightWarp {
   HW_DEVICE void fetch(auto& buffers, Ring<Config::kStages>& ring, const KeySource& source, int item) {
     const KeyRun run = cursor_.advance(shared_.bundle.tiles);
     const auto acquire = [&]() -> Barrier& { return ring.acquire(item); };
-    if (Config::kOptions && source.pages) {
-      fetch_pages(buffers[ring.stage(item)], source, run, acquire);
-    } else {
-      fetch_run(buffers[ring.stage(item)], source, run, acquire);
-    }
+    fetch_boxes<Config::kOptions>(buffers[ring.stage(item)], source, run, acquire);
     __syncwarp();
   }
 
